@@ -1,0 +1,1 @@
+"""The daemon's wiring, reload and shutdown."""

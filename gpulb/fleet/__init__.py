@@ -1,0 +1,1 @@
+"""What tells the Scheduler about backends."""

@@ -1,0 +1,1 @@
+"""What operators see of the traffic and the fleet."""

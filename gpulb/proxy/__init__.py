@@ -1,0 +1,1 @@
+"""The data path: client connections, backend connections and the exchange between them."""

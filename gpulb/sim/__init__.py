@@ -1,0 +1,1 @@
+"""The modelled engine and the simulator."""

@@ -1,0 +1,1 @@
+"""HTTP, event-stream and inference-API formats, as pure functions of bytes."""
