@@ -1,0 +1,179 @@
+"""The Scheduler's picture of the backends, and the events that change it."""
+
+from collections.abc import Callable, Iterable
+
+from gpulb.core.backend import Backend, State
+from gpulb.core.config import BackendConfig
+from gpulb.core.engine import EngineInfo
+from gpulb.core.health import ProbeFailure
+from gpulb.core.roster import Roster
+from gpulb.core.route import Router
+from gpulb.core.telemetry import EngineLoad, Gpu
+from gpulb.core.ticket import Attempt, Outcome
+from gpulb.core.watcher import FleetWatcher
+
+RECENTLY = 10.0
+_FEWEST_PACED_TOKENS = 4
+_EJECTION_REASONS = {
+    Outcome.OVERLOADED: "keeps answering that it is overloaded or unavailable",
+    Outcome.ERROR: "fails requests that other backends can serve",
+    Outcome.BROKEN: "keeps breaking off its replies",
+    Outcome.TIMED_OUT: "requests keep timing out",
+}
+
+
+class Fleet:
+    """Every event ends in `on_change`, so that waiting requests get their chance."""
+
+    def __init__(self, roster: Roster, router: Router, on_change: Callable[[float], None]) -> None:
+        self.watchers: list[FleetWatcher] = []
+        self._roster = roster
+        self._router = router
+        self._on_change = on_change
+        self._announced: dict[Backend, tuple[State, str | None]] = {}
+        self._eviction_times: dict[Backend, dict[str, float]] = {}
+
+    def list_backends(self, source: str, configs: Iterable[BackendConfig], now: float) -> None:
+        """Make `configs` all that `source` (the config file, an agent, a discovery) lists."""
+        serving = any(backend.health.ever_reached for backend in self._roster)
+        changes = self._roster.replace(source, configs, ease_in=serving)
+        if not any(changes):
+            return
+        self._router.catalog_changed()
+        for backend in changes.removed:
+            del self._announced[backend]
+            self._eviction_times.pop(backend, None)
+            for policy in self._router.policies.values():
+                policy.removed(backend)
+            for watcher in self.watchers:
+                watcher.backend_removed(backend)
+        for backend in changes.added:
+            self._announced[backend] = (backend.state, backend.reason)
+            for watcher in self.watchers:
+                watcher.backend_added(backend)
+        for backend in (*changes.added, *changes.updated):
+            self._review(backend)
+        self._on_change(now)
+
+    def described(self, backend: Backend, info: EngineInfo, now: float) -> None:
+        previous = backend.info
+        backend.describe(info)
+        if (info.engine, info.models) != (previous.engine, previous.models):
+            self._router.catalog_changed()
+            self._on_change(now)
+
+    def probe_passed(self, backend: Backend, now: float) -> None:
+        if backend.health.unreachable and backend.health.ever_reached:
+            for policy in self._router.policies.values():
+                policy.restarted(backend)
+        backend.health.probe_passed(now)
+        self._changed(backend, now)
+
+    def probe_failed(
+        self, backend: Backend, failure: ProbeFailure, reason: str, now: float
+    ) -> None:
+        if failure is ProbeFailure.NO_ANSWER and _is_streaming(backend, now):
+            return
+        backend.health.probe_failed(failure, reason, busy=bool(backend.tickets))
+        self._changed(backend, now)
+
+    def gpus_reported(self, backend: Backend, gpus: tuple[Gpu, ...], now: float) -> None:
+        faulty = backend.telemetry.fault
+        backend.telemetry.report_gpus(gpus, now)
+        if faulty and not backend.telemetry.fault:
+            backend.health.recovered(now)
+        self._changed(backend, now)
+
+    def load_reported(self, backend: Backend, load: EngineLoad, now: float) -> None:
+        backend.telemetry.report_load(load, now)
+        self._changed(backend, now)
+
+    def drain(
+        self, backend: Backend, by: str, reason: str, now: float, evict_at: float | None = None
+    ) -> None:
+        """Send it no new requests. From `evict_at` on, also move those that can be moved."""
+        backend.drains[by] = reason
+        if evict_at is not None and backend in self._roster:
+            self._eviction_times.setdefault(backend, {})[by] = evict_at
+        self._changed(backend, now)
+
+    def undrain(self, backend: Backend, by: str, now: float) -> None:
+        """End the drain that `by` asked for. Anyone else's stays."""
+        self._eviction_times.get(backend, {}).pop(by, None)
+        if backend.drains.pop(by, None) is not None and not backend.drains:
+            backend.health.recovered(now)
+        self._changed(backend, now)
+
+    def is_lost_to(self, attempt: Attempt, now: float) -> bool:
+        """Whether waiting for this attempt is hopeless, though its connection is open."""
+        backend = attempt.backend
+        if backend.telemetry.fault:
+            return True
+        if any(now >= moment for moment in self._eviction_times.get(backend, {}).values()):
+            return True
+        # An engine that is shutting down stops listening first, and may or may not finish.
+        silence = now - max(attempt.last_byte_at, attempt.started_at)
+        return backend.health.unreachable is not None and silence > RECENTLY
+
+    def attempt_ended(self, attempt: Attempt, detail: str, now: float) -> None:
+        backend, outcome = attempt.backend, attempt.outcome
+        if outcome is Outcome.OK:
+            self._succeeded(attempt, now)
+        elif outcome is Outcome.UNREACHABLE:
+            backend.health.lost(f"cannot connect: {detail}" if detail else "cannot connect")
+            self._review(backend)
+        elif outcome in _EJECTION_REASONS and outcome is not Outcome.ERROR:
+            self.blame(attempt, now)
+
+    def blame(self, attempt: Attempt, now: float) -> None:
+        assert attempt.outcome is not None
+        overloaded = attempt.outcome is Outcome.OVERLOADED
+        attempt.backend.health.failed(
+            _EJECTION_REASONS[attempt.outcome], now, overloaded=overloaded
+        )
+        self._review(attempt.backend)
+
+    def _succeeded(self, attempt: Attempt, now: float) -> None:
+        backend, first_token_at = attempt.backend, attempt.first_token_at
+        if first_token_at is None:
+            backend.health.answered()
+        tokens = attempt.usage.output_tokens if attempt.usage else attempt.events
+        if tokens >= _FEWEST_PACED_TOKENS and not attempt.held_up:
+            load = max(attempt.load_at_start, backend.load)
+            if first_token_at is None:
+                seconds = now - attempt.started_at
+                backend.pace.record(seconds / tokens, load, attempt.request.prompt_tokens)
+            else:
+                backend.pace.record((now - first_token_at) / tokens, load, None)
+            if backend.pace.too_slow and backend.health.ejection is None:
+                backend.health.eject("ten times slower than it used to be", now)
+                self._review(backend)
+                return
+        backend.health.succeeded(now)
+
+    def age(self, now: float) -> None:
+        for backend in self._roster:
+            backend.health.age(now)
+            backend.telemetry.age(backend.peak_in_flight, now)
+            backend.peak_in_flight = backend.in_flight
+            self._review(backend)
+
+    def _changed(self, backend: Backend, now: float) -> None:
+        if self._review(backend):
+            self._on_change(now)
+
+    def _review(self, backend: Backend) -> bool:
+        changed = backend.refresh()
+        if changed:
+            self._router.eligibility_changed()
+        shown = (backend.state, backend.reason)
+        if self._announced.get(backend, shown) != shown:
+            self._announced[backend] = shown
+            for watcher in self.watchers:
+                watcher.state_changed(backend)
+        return changed
+
+
+def _is_streaming(backend: Backend, now: float) -> bool:
+    attempts = (ticket.attempt for ticket in backend.tickets)
+    return any(a and a.last_byte_at and now - a.last_byte_at < RECENTLY for a in attempts)

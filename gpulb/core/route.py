@@ -1,0 +1,168 @@
+"""From a request to the backends that may take it now: the hard rules, before any policy."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from gpulb.core.backend import Backend
+from gpulb.core.catalog import Catalog, Match
+from gpulb.core.config import Config
+from gpulb.core.health import Standing
+from gpulb.core.policy import Policy
+from gpulb.core.request import BYTES_PER_TOKEN, Endpoint, Request
+from gpulb.core.roster import Roster
+from gpulb.core.ticket import Ticket
+
+REMEMBERED_RESPONSES = 100_000
+_SHORTEST_TELLING_PROMPT = 512  # Bytes. In shorter ones, the chat template outweighs the text.
+
+
+class Route:
+    """An endpoint and a model name, with what was last worked out for them."""
+
+    __slots__ = ("catalog", "endpoint", "key", "match", "offer", "smallest_context", "version")
+
+    def __init__(self, endpoint: Endpoint, key: str | None) -> None:
+        self.endpoint = endpoint
+        self.key = key
+        self.catalog: Catalog | None = None
+        self.match: Match | None = None
+        self.smallest_context = math.inf
+        self.offer: Offer | None = None
+        self.version = -1
+
+
+class Choice(NamedTuple):
+    policy: Policy
+    candidates: tuple[Backend, ...]
+
+
+# One Choice a policy. Empty: every backend is full. An `Offer | None` is None if none is up.
+Offer = tuple[Choice, ...]
+
+
+class Router:
+    """Caches its answers until a backend's eligibility or the catalog changes."""
+
+    def __init__(self, roster: Roster, config: Config, policies: Mapping[str, Policy]) -> None:
+        self._roster = roster
+        self._version = 0
+        self._holders: dict[int, str] = {}  # Stored responses, and their backends' URLs.
+        self._older_holders: dict[int, str] = {}
+        self._tokens_per_byte: dict[str | None, float] = {}
+        self.configure(config, policies)
+
+    def configure(self, config: Config, policies: Mapping[str, Policy]) -> None:
+        self._config = config
+        self.policies = policies
+        self.catalog_changed()
+
+    def catalog_changed(self) -> None:
+        self._catalog: Catalog | None = None
+        self._routes: dict[tuple[Endpoint, str | None], Route] = {}
+        self._version += 1
+
+    def eligibility_changed(self) -> None:
+        self._version += 1
+
+    @property
+    def catalog(self) -> Catalog:
+        if self._catalog is None:
+            self._catalog = Catalog(self._roster, self._config)
+            known = self._catalog.listing()
+            self._tokens_per_byte = {m: r for m, r in self._tokens_per_byte.items() if m in known}
+        return self._catalog
+
+    def policy_of(self, backend: Backend) -> Policy:
+        return self.policies[self._config.policy_of(backend.pool)]
+
+    def route(self, request: Request) -> Route:
+        name = None if request.model is None else self.catalog.key_of(request.model)
+        route = self._routes.get((request.endpoint, name))
+        if route is None:
+            route = self._routes[request.endpoint, name] = Route(request.endpoint, name)
+        self.shared_offer(route)
+        return route
+
+    def shared_offer(self, route: Route) -> Offer | None:
+        """What a request with no needs of its own would be offered."""
+        if route.version == self._version:
+            return route.offer
+        if route.catalog is not self.catalog:
+            route.catalog = self.catalog
+            route.match = match = self.catalog.match(route.endpoint, route.key)
+            sizes = (_context(b, match) for b in match.backends) if match else ()
+            route.smallest_context = min(sizes, default=math.inf)
+        route.offer = self._offer(_usable(route.match.backends)) if route.match else None
+        route.version = self._version
+        return route.offer
+
+    def offer(self, ticket: Ticket) -> Offer | None:
+        route, request = ticket.route, ticket.request
+        shared = self.shared_offer(route)
+        size = request.prompt_tokens + (request.max_tokens or 0) if request.generates else 0
+        particular = ticket.failures or request.follows or size > route.smallest_context
+        if not particular or route.match is None:
+            return shared
+        tried = {attempt.backend for attempt in ticket.failures}
+        backends = [backend for backend in route.match.backends if backend not in tried]
+        holder = self._holder(request.follows)
+        if holder and holder in backends and holder.standing is not Standing.OUT:
+            return self._offer([holder])
+        return self._offer(_large_enough(_usable(backends), route.match, size))
+
+    def has_alternative(self, ticket: Ticket) -> bool:
+        """Whether a backend that it has not tried, its present one aside, is up."""
+        self.shared_offer(ticket.route)
+        tried = {attempt.backend for attempt in (*ticket.failures, ticket.attempt) if attempt}
+        backends = ticket.route.match.backends if ticket.route.match else ()
+        return any(b.standing is not Standing.OUT and b not in tried for b in backends)
+
+    def _offer(self, usable: list[Backend]) -> Offer | None:
+        if not usable:
+            return None
+        roomy = [backend for backend in usable if not backend.full]
+        candidates = [backend for backend in roomy if backend.standing is Standing.GOOD] or roomy
+        if len(self.policies) == 1 and candidates:
+            return (Choice(self.policy_of(candidates[0]), tuple(candidates)),)
+        groups: dict[Policy, list[Backend]] = {}
+        for backend in candidates:
+            groups.setdefault(self.policy_of(backend), []).append(backend)
+        return tuple(Choice(policy, tuple(group)) for policy, group in groups.items())
+
+    def remember_response(self, response: int, backend: Backend) -> None:
+        if len(self._holders) >= REMEMBERED_RESPONSES:
+            self._older_holders, self._holders = self._holders, {}
+        self._holders[response] = backend.url
+
+    def _holder(self, response: int | None) -> Backend | None:
+        url = response and (self._holders.get(response) or self._older_holders.get(response))
+        return self._roster.at(url) if url else None
+
+    def estimate_tokens(self, request: Request) -> int:
+        ratio = self._tokens_per_byte.get(request.model, 1 / BYTES_PER_TOKEN)
+        return math.ceil(request.prompt_bytes * ratio)
+
+    def correct_estimates(self, request: Request, prompt_tokens: int) -> None:
+        if request.prompt_bytes >= _SHORTEST_TELLING_PROMPT and prompt_tokens > 0:
+            ratio = self._tokens_per_byte.get(request.model, 1 / BYTES_PER_TOKEN)
+            seen = min(max(prompt_tokens / request.prompt_bytes, 0.05), 1.0)
+            self._tokens_per_byte[request.model] = ratio + 0.05 * (seen - ratio)
+
+
+def _usable(backends: Sequence[Backend]) -> list[Backend]:
+    """Suspects serve when nobody else can, so ejection never empties a pool."""
+    trusted = [backend for backend in backends if backend.standing > Standing.SUSPECT]
+    return trusted or [backend for backend in backends if backend.standing is Standing.SUSPECT]
+
+
+def _context(backend: Backend, match: Match) -> float:
+    model = backend.models.get(match.model or "") or match.models.get(backend)
+    return (model and model.context_tokens) or math.inf
+
+
+def _large_enough(backends: list[Backend], match: Match, tokens: int) -> list[Backend]:
+    """The size is an estimate: if none seems to fit, the largest gets it and its engine judges."""
+    sizes = [_context(backend, match) for backend in backends]
+    needed = min(tokens, max(sizes, default=0))
+    return [backend for backend, size in zip(backends, sizes, strict=True) if size >= needed]

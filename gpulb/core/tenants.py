@@ -1,0 +1,127 @@
+"""Each tenant's limits, and its place in the fair queue."""
+
+import math
+from collections.abc import Iterable, Iterator
+
+from gpulb.core.config import TenantConfig
+from gpulb.core.engine import model_key
+from gpulb.core.refusal import UNKNOWN_MODEL, Refusal
+from gpulb.core.request import Request
+from gpulb.core.ticket import Attempt, Outcome, Ticket
+
+ASSUMED_OUTPUT_TOKENS = 256
+_LONGEST_RETRY_HINT = 60  # Some SDKs ignore a longer one, and retry at once.
+
+
+class PerMinute:
+    """A token bucket that holds one minute's allowance. Real usage can push it into debt."""
+
+    def __init__(self) -> None:
+        self.spent = 0.0
+        self._updated_at = 0.0
+
+    def wait_for(self, amount: int, limit: int | None, now: float) -> float:
+        """Seconds until `amount` fits. One larger than the limit fits a full bucket."""
+        if limit is None:
+            self.spent = 0.0
+            return 0.0
+        self.spent = max(0.0, self.spent - (now - self._updated_at) * limit / 60)
+        self._updated_at = now
+        return max(0.0, self.spent + min(amount, limit) - limit) * 60 / limit
+
+
+class Account:
+    """One tenant's live state. It outlasts reloads."""
+
+    def __init__(self, config: TenantConfig) -> None:
+        self.tickets: set[Ticket] = set()
+        self.requests = PerMinute()
+        self.tokens = PerMinute()
+        self.served = 0.0  # Tokens over share: the tenant with the least goes next.
+        self.configure(config)
+
+    def configure(self, config: TenantConfig) -> None:
+        self.config = config
+        self._models = None if config.models is None else set(map(model_key, config.models))
+
+    def may_use(self, *names: str | None) -> bool:
+        """Whether any of these names of one model is allowed."""
+        allowed = self._models
+        return allowed is None or any(name and model_key(name) in allowed for name in names)
+
+    def admit(self, ticket: Ticket, asked_for: str | None, now: float) -> Refusal | None:
+        """Reserve the request's estimated cost, or say which limit forbids it."""
+        config, cost = self.config, estimated_cost(ticket.request)
+        if not self.may_use(ticket.request.model, asked_for):
+            return UNKNOWN_MODEL  # A model that is not for this tenant is not its business.
+        if config.max_concurrency and len(self.tickets) >= config.max_concurrency:
+            return _limited(f"{config.max_concurrency} requests at once", 1)
+        if wait := self.requests.wait_for(1, config.requests_per_minute, now):
+            return _limited(f"{config.requests_per_minute} requests a minute", wait)
+        if wait := self.tokens.wait_for(cost, config.tokens_per_minute, now):
+            return _limited(f"{config.tokens_per_minute} tokens a minute", wait)
+        self.requests.spent += 1
+        self.tokens.spent += cost
+        self.tickets.add(ticket)
+        ticket.account = self
+        return None
+
+    def settle(self, ticket: Ticket, now: float) -> None:
+        """Replace the estimate with what the request really used."""
+        self.tickets.remove(ticket)
+        attempts = [*ticket.failures, *filter(None, [ticket.attempt])]
+        correction = _real_cost(ticket.request, attempts) - estimated_cost(ticket.request)
+        self.tokens.wait_for(0, self.config.tokens_per_minute, now)
+        self.tokens.spent = max(0.0, self.tokens.spent + correction)
+        if attempts:
+            self.served += correction / self.config.share
+
+
+class Accounts:
+    """Start-time fair queueing: an idle tenant banks no credit, and a lone one runs up no debt."""
+
+    def __init__(self) -> None:
+        self._accounts: dict[str, Account] = {}
+        self._clock = 0.0
+
+    def __iter__(self) -> Iterator[Account]:
+        return iter(self._accounts.values())
+
+    def get(self, tenant: str | None) -> Account | None:
+        return None if tenant is None else self._accounts.get(tenant)
+
+    def configure(self, tenants: Iterable[TenantConfig]) -> None:
+        previous, self._accounts = self._accounts, {}
+        for config in tenants:
+            self._accounts[config.name] = account = previous.get(config.name) or Account(config)
+            account.configure(config)
+
+    def turn_of(self, account: Account | None) -> float:
+        return max(account.served, self._clock) if account else self._clock
+
+    def charge(self, account: Account, request: Request) -> None:
+        self._clock = self.turn_of(account)
+        account.served = self._clock + estimated_cost(request) / account.config.share
+
+
+def estimated_cost(request: Request) -> int:
+    output = min(request.max_tokens or ASSUMED_OUTPUT_TOKENS, 1 << 20) if request.generates else 0
+    return max(1, request.prompt_tokens + output)
+
+
+def _real_cost(request: Request, attempts: list[Attempt]) -> int:
+    if not attempts:
+        return 0
+    last = attempts[-1]
+    if last.usage:  # A continued stream's last prompt holds the text of the earlier attempts.
+        return last.usage.prompt_tokens + last.usage.output_tokens
+    if events := sum(attempt.events for attempt in attempts):
+        return request.prompt_tokens + events
+    if last.outcome is Outcome.CANCELLED:
+        return max(1, request.prompt_tokens)
+    return estimated_cost(request) if last.outcome is Outcome.OK else 0
+
+
+def _limited(limit: str, wait: float) -> Refusal:
+    message = f"This key's limit of {limit} is reached."
+    return Refusal(429, "rate_limit_exceeded", message, min(math.ceil(wait), _LONGEST_RETRY_HINT))
