@@ -1,0 +1,122 @@
+"""From a file, or from command-line flags, to a validated Config."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from gpulb.config.document import Document, DocumentError, read_document
+from gpulb.config.explain import explain, keys_under
+from gpulb.core.config import Config, ConflictError, KeyPath
+from gpulb.policies.registry import PolicyError, create_policy
+
+LARGEST_FILE = 16 * 1024**2
+MOST_PROBLEMS_SHOWN = 10
+# Read as absent, these would open a port to everyone or let a half-written file pass.
+_NEVER_BLANK = {"backends", "tenants", "agents", "tls", "token", "keys", "models"}
+
+Schema = TypeVar("Schema", bound=BaseModel)
+Check = Callable[[Config], None]
+
+
+class ConfigError(Exception):
+    """One line a mistake, each as `file:line: key: what is wrong`."""
+
+
+def load_config(
+    path: Path | None, overrides: Mapping[str, Any] | None = None, checks: Iterable[Check] = ()
+) -> Config:
+    """`overrides` are shaped like the file, and win over it. `checks` raise ConflictError."""
+    document = read_file(path) if path else Document({})
+    config = validate(Config, document, path, overrides)
+    try:
+        for check in (_check_backends, _check_policies, *checks):
+            check(config)
+    except ConflictError as error:
+        raise ConfigError(_locate(path, document.line_of(error.key), error.key, error)) from None
+    return config
+
+
+def read_file(path: Path) -> Document:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(LARGEST_FILE + 1)
+        if len(raw) > LARGEST_FILE:
+            raise DocumentError(None, (), "is larger than 16 MB")
+        return read_document(raw, os.environ)
+    except OSError as error:
+        raise ConfigError(f"{path}: cannot be read: {error.strerror}") from None
+    except DocumentError as error:
+        raise ConfigError(_locate(path, error.line, error.key, error)) from None
+
+
+def validate(
+    schema: type[Schema],
+    document: Document,
+    path: Path | None,
+    overrides: Mapping[str, Any] | None = None,
+) -> Schema:
+    if document.value is None:
+        raise ConfigError(f"{path}: is empty")
+    problems = [
+        (key, "has no value; give it one, or remove the line")
+        for key in document.blank_keys
+        if key[-1] in _NEVER_BLANK and key[-1] in keys_under(key[:-1], schema)
+    ]
+    try:
+        value = _overlay(_without_blanks(document.value, (), schema), overrides or {})
+        validated = schema.model_validate(value, context={"directory": path and path.parent})
+    except ValidationError as error:
+        problems += explain(error, schema)
+    if not problems:
+        return validated
+    problems.sort(key=lambda problem: document.line_of(problem[0]) or 0)
+    lines = [_locate(path, document.line_of(key), key, words) for key, words in problems]
+    if (hidden := len(lines) - MOST_PROBLEMS_SHOWN) > 0:
+        lines[MOST_PROBLEMS_SHOWN:] = [f"and {hidden} more"]
+    raise ConfigError("\n".join(lines))
+
+
+def _without_blanks(value: object, key: KeyPath, schema: type[BaseModel]) -> object:
+    """A known key with no value is absent. An unknown one stays, to be reported."""
+    if isinstance(value, list):
+        return [_without_blanks(item, (*key, i), schema) for i, item in enumerate(value)]
+    if not isinstance(value, dict):
+        return {} if value is None and keys_under(key, schema) else value
+    return {
+        name: _without_blanks(item, (*key, name), schema)
+        for name, item in value.items()
+        if item is not None or name not in keys_under(key, schema)
+    }
+
+
+def _overlay(base: object, overrides: object) -> object:
+    if not isinstance(overrides, Mapping) or base is None:
+        return overrides
+    if not isinstance(base, dict):
+        return base
+    return base | {name: _overlay(base.get(name), value) for name, value in overrides.items()}
+
+
+def _check_backends(config: Config) -> None:
+    if not config.has_backend_source:
+        raise ConflictError(("backends",), "list at least one, or add an `agents` section")
+
+
+def _check_policies(config: Config) -> None:
+    named: dict[KeyPath, str | None] = {("policy",): config.policy}
+    named |= {("pools", name, "policy"): pool.policy for name, pool in config.pools.items()}
+    for key, name in named.items():
+        try:
+            if name is not None:
+                create_policy(name)
+        except PolicyError as error:
+            raise ConflictError(key, str(error)) from None
+
+
+def _locate(path: Path | None, line: int | None, key: KeyPath, problem: object) -> str:
+    place = f"{path}:{line}" if line else path
+    spelled = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in key)
+    return ": ".join(str(part) for part in (place, spelled.removeprefix("."), problem) if part)
