@@ -1,0 +1,5 @@
+import sys
+
+from gpulb.cli.main import main
+
+sys.exit(main())
