@@ -1,0 +1,102 @@
+"""Real inference servers on loopback, each with a small model and one CPU thread."""
+
+import os
+import re
+import signal
+import subprocess
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from tests.real import programs
+
+LLAMA_CPP = "llama.cpp ==9222 cpu*"
+OLLAMA = "ollama ==0.24.0 cpu*"
+MODEL = "smol"
+SLOTS = 2
+CONTEXT = 2048  # Tokens in each slot.
+START_TIMEOUT = 180
+
+
+@dataclass(frozen=True)
+class Engine:
+    url: str
+    process: subprocess.Popen[bytes]
+    log_file: Path
+
+    @property
+    def log(self) -> str:
+        return self.log_file.read_text(errors="replace")
+
+    def kill(self) -> None:
+        """End it with no warning, as a lost node would."""
+        _kill(self.process)
+
+
+@contextmanager
+def llama_cpp(*flags: str) -> Iterator[Engine]:
+    """A llama-server that is ready to answer."""
+    command = [
+        programs.conda(LLAMA_CPP) / "llama-server",
+        *("--model", programs.model(), "--alias", MODEL),
+        *("--threads", "1", "--parallel", str(SLOTS), "--ctx-size", str(SLOTS * CONTEXT)),
+        *("--host", "127.0.0.1", "--port", "0", "--metrics"),
+        *flags,
+    ]
+    with _serving(command, ready=r"server is listening on http://(\S+)") as engine:
+        yield engine
+
+
+@contextmanager
+def ollama() -> Iterator[Engine]:
+    """An Ollama that has the model on disk, and leaves the user's own ~/.ollama alone."""
+    program, weights = programs.conda(OLLAMA) / "ollama", programs.model()
+    with tempfile.TemporaryDirectory() as home:
+        env = {"HOME": home, "OLLAMA_MODELS": f"{home}/models", "OLLAMA_NO_CLOUD": "1"}
+        modelfile = Path(home, "Modelfile")
+        modelfile.write_text(f"FROM {weights}\nPARAMETER num_thread 1\n")
+        ready = r"Listening on ([\d.:]+)"
+        with _serving([program, "serve"], ready, env | {"OLLAMA_HOST": "127.0.0.1:0"}) as engine:
+            settings = [f"HOME={home}", f"OLLAMA_HOST={engine.url}"]
+            programs.run("env", *settings, program, "create", MODEL, "--file", modelfile)
+            yield engine
+
+
+@contextmanager
+def _serving(
+    command: Sequence[str | Path], ready: str, env: Mapping[str, str] | None = None
+) -> Iterator[Engine]:
+    """Run a server until the block ends. `ready` finds its address in its log."""
+    with tempfile.NamedTemporaryFile(suffix=".log") as log:
+        process = subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+            env={**os.environ, **(env or {})},
+            process_group=0,  # Ollama starts runners, which must end with it.
+        )
+        try:
+            log_file = Path(log.name)
+            yield Engine(f"http://{_await_address(process, log_file, ready)}", process, log_file)
+        finally:
+            _kill(process)
+
+
+def _await_address(process: subprocess.Popen[bytes], log_file: Path, ready: str) -> str:
+    deadline = time.monotonic() + START_TIMEOUT
+    while not (found := re.search(ready + r"\s", log := log_file.read_text(errors="replace"))):
+        if process.poll() is not None or time.monotonic() > deadline:
+            raise RuntimeError(f"{process.args!r} did not start:\n{log[-4000:]}")
+        time.sleep(0.05)
+    return found[1]
+
+
+def _kill(process: subprocess.Popen[bytes]) -> None:
+    if process.returncode is None:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
