@@ -1,0 +1,1 @@
+"""Speed, memory and capacity measurements. Run one as `python -m loadtest.NAME`."""

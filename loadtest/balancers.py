@@ -1,0 +1,218 @@
+"""Starts gpulb, or a balancer that it is compared with, on loopback before given backends.
+
+Each peer is set up as a careful user would for LLM traffic: streams unbuffered, connections
+kept alive, no access log, and timeouts and body limits that long prompts fit in.
+"""
+
+import asyncio
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import aiohttp
+
+from loadtest.command import LoadTestError, progress
+from loadtest.processes import LOOPBACK, Process, free_ports, spawn
+
+SGLANG_ROUTER = "sglang-router==0.3.2"
+_SGLANG_VENV = Path(__file__).parent.parent / ".cache" / "sglang-router"
+_DEBIAN_PACKAGES = {"haproxy": "haproxy", "nginx": "nginx-light"}
+_SECONDS_TO_START = 60
+
+
+@dataclass(frozen=True)
+class Balancer:
+    name: str
+    url: str
+    admin_url: str  # gpulb's admin port, or sglang-router's metrics port.
+    config: Path  # Its config file, if it reads one.
+    process: Process
+
+
+@dataclass(frozen=True)
+class _Site:
+    """What a balancer is set up from."""
+
+    backends: Sequence[str]
+    weights: Sequence[float]
+    port: int
+    admin_port: int
+    config: Path
+    settings: Mapping[str, Any]
+
+    @property
+    def servers(self) -> list[tuple[str, int]]:
+        """Each backend's host:port, and its weight as the whole number that the peers need."""
+        return [
+            (url.removeprefix("http://"), round(10 * weight))
+            for url, weight in zip(self.backends, self.weights, strict=True)
+        ]
+
+
+@dataclass(frozen=True)
+class _Launch:
+    command: Sequence[str]
+    ready_path: str = "/health"
+    is_ready: Callable[[bytes], bool] = lambda _: True
+    environment: Mapping[str, str] = field(default_factory=dict)
+
+
+def _gpulb(site: _Site) -> _Launch:
+    config = {
+        "listen": f"{LOOPBACK}:{site.port}",
+        "admin": {"listen": f"{LOOPBACK}:{site.admin_port}"},
+        "backends": list(site.backends),
+        **site.settings,
+    }
+    site.config.write_text(json.dumps(config, indent=2))  # JSON is YAML.
+    return _Launch([sys.executable, "-m", "gpulb", "serve", "-c", str(site.config)])
+
+
+def _haproxy(site: _Site) -> _Launch:
+    servers = "".join(
+        f"    server s{index} {address} weight {weight} check\n"
+        for index, (address, weight) in enumerate(site.servers)
+    )
+    site.config.write_text(f"""\
+defaults
+    mode http
+    option http-no-delay
+    option redispatch
+    retries 3
+    timeout connect 3s
+    timeout client 10m
+    timeout server 10m
+listen llm
+    bind {LOOPBACK}:{site.port}
+    balance leastconn
+    http-reuse always
+    option httpchk GET /health
+{servers}""")
+    return _Launch([_program("haproxy"), "-db", "-f", str(site.config)])
+
+
+def _nginx(site: _Site) -> _Launch:
+    directory = site.config.parent
+    servers = " ".join(f"server {address} weight={weight};" for address, weight in site.servers)
+    kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+    temporary = " ".join(f"{kind}_temp_path {directory / kind};" for kind in kinds)
+    site.config.write_text(f"""\
+daemon off;
+worker_processes 1;
+pid {directory / "nginx.pid"};
+error_log stderr;
+events {{ worker_connections 32768; }}
+http {{
+    {temporary}
+    access_log off;
+    client_max_body_size 64m;
+    client_body_buffer_size 64m;
+    keepalive_requests 1000000;
+    upstream llm {{ least_conn; {servers} keepalive 256; keepalive_requests 1000000; }}
+    server {{
+        listen {LOOPBACK}:{site.port} backlog=4096;
+        location / {{
+            proxy_pass http://llm;
+            proxy_http_version 1.1;
+            proxy_set_header Connection "";
+            proxy_buffering off;
+            proxy_read_timeout 10m;
+        }}
+    }}
+}}
+""")
+    return _Launch([_program("nginx"), "-e", "stderr", "-c", str(site.config)])
+
+
+def _sglang_router(site: _Site) -> _Launch:
+    def all_joined(body: bytes) -> bool:
+        workers = json.loads(body)["workers"]
+        return sum(worker["is_healthy"] for worker in workers) == len(site.backends)
+
+    command = [
+        *(str(_SGLANG_VENV / "bin" / "python"), "-m", "sglang_router.launch_router"),
+        *("--host", LOOPBACK, "--port", str(site.port)),
+        *("--prometheus-host", LOOPBACK, "--prometheus-port", str(site.admin_port)),
+        *("--policy", "cache_aware", "--log-level", "warn"),
+        *("--worker-urls", *site.backends),
+    ]
+    # It looks for a tokenizer under its workers' model name. That must stay on this machine.
+    offline = {"HF_HUB_OFFLINE": "1", "HF_ENDPOINT": site.backends[0]}
+    return _Launch(command, "/workers", all_joined, offline)
+
+
+_SETUPS = {"gpulb": _gpulb, "haproxy": _haproxy, "nginx": _nginx, "sglang-router": _sglang_router}
+NAMES = tuple(_SETUPS)
+
+
+def install(names: Sequence[str]) -> None:
+    """Fetch sglang-router if it is wanted, and say how to get any other that is missing."""
+    for name in _DEBIAN_PACKAGES.keys() & names:
+        _program(name)
+    if "sglang-router" in names and not any(_SGLANG_VENV.glob("lib/*/*/sglang_router")):
+        progress(f"Installing {SGLANG_ROUTER} in {_SGLANG_VENV}")
+        try:
+            subprocess.run([sys.executable, "-m", "venv", _SGLANG_VENV], check=True)
+            subprocess.run([_SGLANG_VENV / "bin/pip", "install", "-q", SGLANG_ROUTER], check=True)
+        except subprocess.CalledProcessError as error:
+            raise LoadTestError(f"could not install {SGLANG_ROUTER}; see above") from error
+
+
+def _program(name: str) -> str:
+    path = shutil.which(name, path=os.pathsep.join([*os.get_exec_path(), "/usr/sbin"]))
+    if path is None:
+        raise LoadTestError(
+            f"{name} is not installed: run `sudo apt-get install {_DEBIAN_PACKAGES[name]}`, "
+            "or leave it out of --balancers"
+        )
+    return path
+
+
+@asynccontextmanager
+async def start(
+    name: str,
+    backends: Sequence[str],
+    *,
+    weights: Sequence[float] | None = None,
+    settings: Mapping[str, Any] | None = None,
+    wrapper: Sequence[str] = (),
+) -> AsyncIterator[Balancer]:
+    """Run one of NAMES before `backends`, from when it can serve until the block ends.
+
+    `weights` go to HAProxy and nginx only, `settings` into gpulb's config file only, and
+    `wrapper` before the command line.
+    """
+    with tempfile.TemporaryDirectory(prefix=f"loadtest-{name}-") as directory:
+        port, admin_port = free_ports(2)
+        config = Path(directory, "config")
+        weights = weights or [1] * len(backends)
+        launch = _SETUPS[name](_Site(backends, weights, port, admin_port, config, settings or {}))
+        command = [*wrapper, *launch.command]
+        async with spawn(command, Path(directory, "log"), launch.environment) as process:
+            url, admin_url = (f"http://{LOOPBACK}:{number}" for number in (port, admin_port))
+            balancer = Balancer(name, url, admin_url, config, process)
+            await _wait_until_ready(balancer, launch)
+            yield balancer
+
+
+async def _wait_until_ready(balancer: Balancer, launch: _Launch) -> None:
+    try:
+        async with asyncio.timeout(_SECONDS_TO_START), aiohttp.ClientSession() as session:
+            while True:
+                balancer.process.require_running(balancer.name)
+                with suppress(aiohttp.ClientError):
+                    async with session.get(balancer.url + launch.ready_path) as reply:
+                        if reply.ok and launch.is_ready(await reply.read()):
+                            return
+                await asyncio.sleep(0.1)
+    except TimeoutError:
+        message = f"{balancer.name} was not ready in {_SECONDS_TO_START} s"
+        raise LoadTestError(message + balancer.process.tail()) from None

@@ -1,0 +1,1 @@
+"""What a balancer itself costs, in CPU time, memory and delay."""

@@ -1,0 +1,99 @@
+"""The measurements. Each takes a running balancer and returns one figure."""
+
+import asyncio
+import statistics
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from time import perf_counter
+
+from loadtest.balancers import Balancer
+from loadtest.overhead.backend import Backends
+from loadtest.overhead.client import Clients
+from loadtest.overhead.prompts import Prompts
+
+CONNECTIONS = 32
+STREAMS = 256
+EVENTS_BEFORE_WEIGHING = 100
+LARGE_PROMPTS = 11
+_OPENED_AT_ONCE = 128
+
+
+async def request_cost(balancer: Balancer, size: int, seconds: float) -> float:
+    """CPU µs per unstreamed chat request of `size` bytes."""
+    prompts = Prompts(size, stream=False)
+    deadline, sent = perf_counter() + seconds, CONNECTIONS
+
+    def next_request() -> bytes | None:
+        nonlocal sent
+        if perf_counter() > deadline:
+            return None
+        sent += 1
+        return next(prompts)
+
+    with Clients(balancer.url) as clients:
+        clients.next_request = next_request
+        before = balancer.process.cpu_seconds()
+        for _ in range(CONNECTIONS):
+            await clients.send(next(prompts))
+        await asyncio.sleep(deadline - perf_counter())
+        while clients.replies < sent:
+            await clients.wait_for(replies=sent)
+        return 1e6 * (balancer.process.cpu_seconds() - before) / sent
+
+
+async def event_cost(balancer: Balancer, backends: Backends, seconds: float) -> float:
+    """CPU µs per event relayed."""
+    async with _open_streams(balancer, backends, STREAMS) as clients:
+        deadline = perf_counter() + seconds
+        before, tokens_before = balancer.process.cpu_seconds(), clients.tokens
+        while perf_counter() < deadline:
+            await _step(clients, backends)
+        return 1e6 * (balancer.process.cpu_seconds() - before) / (clients.tokens - tokens_before)
+
+
+async def memory(balancer: Balancer, backends: Backends, streams: int) -> float:
+    """Resident MB, everything included, with `streams` streams under way."""
+    async with _open_streams(balancer, backends, streams) as clients:
+        for _ in range(EVENTS_BEFORE_WEIGHING - 1):
+            await _step(clients, backends)
+        return balancer.process.resident_bytes() / 1e6
+
+
+async def stall(balancer: Balancer, backends: Backends, size: int) -> float:
+    """The longest wait of one stream, in ms, while a prompt of `size` bytes passes beside it."""
+    prompts, longest_waits = Prompts(size, stream=False), []
+    async with _open_streams(balancer, backends, 1) as bystander:
+        for _ in range(LARGE_PROMPTS):
+            with Clients(balancer.url) as sender:
+                await sender.send(next(prompts))
+                answered = asyncio.create_task(sender.wait_for(replies=1))
+                longest = 0.0
+                while not answered.done():
+                    started = perf_counter()
+                    await _step(bystander, backends)
+                    longest = max(longest, perf_counter() - started)
+                await answered
+                longest_waits.append(longest)
+    return 1e3 * statistics.median(longest_waits)
+
+
+async def _step(clients: Clients, backends: Backends) -> None:
+    """One token on every stream. None is sent until the last has arrived, so none coalesce."""
+    expected = clients.tokens + len(backends.streams)
+    backends.send_token()
+    await clients.wait_for(tokens=expected)
+
+
+@asynccontextmanager
+async def _open_streams(
+    balancer: Balancer, backends: Backends, count: int
+) -> AsyncIterator[Clients]:
+    prompts = Prompts(1024, stream=True)
+    with Clients(balancer.url) as clients:
+        for opened in range(1, count + 1):
+            await clients.send(next(prompts))
+            if opened % _OPENED_AT_ONCE == 0 or opened == count:
+                await clients.wait_for(tokens=opened)
+        yield clients
+        backends.end_streams()
+        await clients.wait_for(replies=count)
