@@ -1,0 +1,76 @@
+"""A generated answer in OpenAI's formats, whole or as events."""
+
+import time
+import uuid
+from typing import Any
+
+import orjson
+
+from gpulb.sim.engine import Job
+
+Json = dict[str, Any]
+_WORD_MARK = b"\\u0000"
+
+
+class Reply:
+    def __init__(self, model: str, words: list[bytes], *, chat: bool, cut_short: bool) -> None:
+        self._words = words
+        self._chat = chat
+        self._finish_reason = "length" if cut_short else "stop"
+        self._sent = 0
+        self._identity = {
+            "id": f"{'chatcmpl' if chat else 'cmpl'}-{uuid.uuid4().hex}",
+            "object": "chat.completion.chunk" if chat else "text_completion",
+            "created": int(time.time()),
+            "model": model,
+        }
+        # Words need no escaping, so a token's event is two constants around one.
+        self._before, _, self._after = self._text_event("\0").rpartition(_WORD_MARK)
+
+    def whole(self, job: Job) -> Json:
+        text = b"".join(self._words).decode()
+        content = {"message": _from_assistant(text)} if self._chat else {"text": text}
+        return {
+            **self._identity,
+            "object": "chat.completion" if self._chat else "text_completion",
+            "choices": [_choice(content, self._finish_reason)],
+            "usage": _usage(job),
+        }
+
+    def events_up_to(self, generated: int) -> bytes:
+        """The events not yet sent of the first `generated` tokens."""
+        sent, self._sent = self._sent, generated
+        events = [self._before + word + self._after for word in self._words[sent:generated]]
+        if events and generated == len(self._words):
+            events[-1] = self._text_event(self._words[-1].decode(), self._finish_reason)
+        if events and sent == 0 and self._chat:
+            events.insert(0, self._event(choices=[_choice({"delta": _from_assistant("")})]))
+        return b"".join(events)
+
+    def closing_events(self, job: Job, *, include_usage: bool) -> bytes:
+        usage = self._event(choices=[], usage=_usage(job)) if include_usage else b""
+        return usage + b"data: [DONE]\n\n"
+
+    def _text_event(self, text: str, finish_reason: str | None = None) -> bytes:
+        content = {"delta": {"content": text}} if self._chat else {"text": text}
+        return self._event(choices=[_choice(content, finish_reason)])
+
+    def _event(self, **fields: Any) -> bytes:
+        return b"data: %b\n\n" % orjson.dumps({**self._identity, **fields})
+
+
+def _from_assistant(text: str) -> Json:
+    return {"role": "assistant", "content": text}
+
+
+def _choice(content: Json, finish_reason: str | None = None) -> Json:
+    return {"index": 0, **content, "logprobs": None, "finish_reason": finish_reason}
+
+
+def _usage(job: Job) -> Json:
+    return {
+        "prompt_tokens": job.prompt_tokens,
+        "completion_tokens": job.output_tokens,
+        "total_tokens": job.prompt_tokens + job.output_tokens,
+        "prompt_tokens_details": {"cached_tokens": job.cached_tokens},
+    }
