@@ -8,43 +8,12 @@ import orjson
 MODEL = "canned"
 _SYSTEM = "You are a helpful assistant. Answer briefly, and say so when you do not know."
 _BYTES_PER_TURN = 2000
-_WORDS = [
-    *[
-        "the",
-        "of",
-        "and",
-        "to",
-        "in",
-        "that",
-        "is",
-        "for",
-        "it",
-        "with",
-        "as",
-        "on",
-        "be",
-        "this",
-        "by",
-        "are",
-        "or",
-        "from",
-        "which",
-        "but",
-        "not",
-    ],
-    *[
-        "request",
-        "memory",
-        "network",
-        "function",
-        "between",
-        "because",
-        "example",
-        "different",
-        "question",
-    ],
-    *("first,", "done.", "why?", "end.\n\n", '"quoted"', "café"),
-]
+_SAMPLE = (
+    "When a request reaches the server, it is read in full and then put in a queue. "
+    "Why does the first one take so much longer than the rest of them?\n\n"
+    'The log at the café says "connection reset", but only if the network is slow or busy.'
+)
+_WORDS = _SAMPLE.split(" ")
 _SERIAL = b"#" * 12
 _serials = itertools.count()
 _HEAD = """\
