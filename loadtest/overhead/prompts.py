@@ -46,8 +46,7 @@ class Prompts:
         turns = size // _BYTES_PER_TURN | 1  # An odd number, so that the user speaks last.
         shortfall = size - len(_body([""] * turns, stream))
         rng = random.Random(size)
-        body = _body([_prose(shortfall // turns, rng) for _ in range(turns)], stream)
-        self.size = len(body)
+        body = _body([_prose((shortfall + i) // turns, rng) for i in range(turns)], stream)
         self._before, self._after = (_HEAD.format(len(body)).encode() + body).split(_SERIAL)
 
     def __next__(self) -> bytes:
