@@ -1,0 +1,67 @@
+"""GPU readings from a DCGM exporter, for an agent that cannot reach the driver itself."""
+
+import asyncio
+from collections.abc import Callable
+
+from yarl import URL
+
+from gpulb.agent.faults import FaultMemory
+from gpulb.agent.http import Http
+from gpulb.agent.selection import Selection
+from gpulb.agent.sources import Readings
+from gpulb.core.telemetry import Gpu
+from gpulb.wire.dcgm import DcgmDevice, read_devices
+from gpulb.wire.engine_load import LARGEST_PAGE
+
+INTERVAL = 1.0
+PORT = 9400
+_TIMEOUT = 3.0
+
+
+class DcgmSource:
+    def __init__(self, http: Http, url: str, selection: Selection) -> None:
+        self._http = http
+        self._url = f"{url}/metrics" if URL(url).path == "/" else url
+        self._selection = selection
+        self._faults = FaultMemory()
+        self._xids: dict[str, frozenset[int]] = {}
+        self._gpus: tuple[Gpu, ...] = ()
+
+    async def watch(self, publish: Callable[[Readings], None]) -> None:
+        while True:
+            publish(await self.read())
+            await asyncio.sleep(INTERVAL)
+
+    def forget_faults(self) -> None:
+        self._faults.forget()
+        self._gpus = ()
+
+    async def read(self) -> Readings:
+        try:
+            devices = await self._fetch()
+        except OSError as error:
+            faulty = tuple(Gpu(g.uuid, g.name, fault=g.fault) for g in self._gpus if g.fault)
+            return Readings(faulty, f"cannot read the DCGM exporter at {self._url}: {error}")
+        chosen, missing = self._selection.choose(devices)
+        gpus = {device.uuid: self._judge(device) for device in chosen}
+        for gpu in self._gpus:  # The exporter leaves out a GPU that it can no longer read.
+            lost = Gpu(gpu.uuid, gpu.name, fault="GPU is gone from the DCGM exporter")
+            gpus.setdefault(gpu.uuid, self._faults.judge(lost))
+        self._gpus = tuple(gpus.values())
+        problem = self._selection.describe_missing(missing, devices) if missing else None
+        return Readings(self._gpus, problem)
+
+    async def _fetch(self) -> list[DcgmDevice]:
+        reply = await self._http.request("GET", self._url, timeout=_TIMEOUT, limit=LARGEST_PAGE)
+        if reply.status != 200:
+            raise OSError(f"it answers {reply.status}")
+        if not (devices := read_devices(reply.body)):
+            raise OSError("its page lists no GPU")
+        return devices
+
+    def _judge(self, device: DcgmDevice) -> Gpu:
+        # The exporter repeats the latest XID for ever, so only a change is an event.
+        for xid in sorted(device.xids - self._xids.get(device.uuid, frozenset())):
+            self._faults.saw_xid(device.uuid, xid)
+        self._xids[device.uuid] = device.xids
+        return self._faults.judge(device.readings, is_slice=device.is_slice)

@@ -1,0 +1,115 @@
+"""An agent's reports to one proxy. Each proxy has its own link, so a slow one delays no other."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable
+from dataclasses import replace
+
+from gpulb.agent.addresses import as_seen_from
+from gpulb.agent.http import Http, Reply
+from gpulb.agent.news import News
+from gpulb.wire import report as wire
+from gpulb.wire.report import Answer, Report
+
+INTERVAL = 1.0
+TIMEOUT = 2.0
+GIVEN_UP_AFTER = 3.0
+_SHORTEST_PAUSE = 0.05
+
+
+class NotAcceptedError(Exception):
+    def __init__(self, message: str, kind: str | None = None) -> None:
+        super().__init__(message)
+        self.kind = kind
+
+
+class Link:
+    def __init__(self, http: Http, proxy: str, secret: str, *, fill_in_host: bool) -> None:
+        """With `fill_in_host`, the backend's host becomes our address as this proxy sees it."""
+        self.proxy = proxy
+        self.interval = INTERVAL
+        self.answered: tuple[Report, Answer] | None = None  # The latest that was accepted.
+        self._http = http
+        self._secret = secret
+        self._fill_in_host = fill_in_host
+        self._address: str | None = None
+        self._failing_since: float | None = None
+        self._hurried = asyncio.Event()
+        self._news = News()
+
+    @property
+    def is_lost(self) -> bool:
+        since = self._failing_since
+        return since is not None and time.monotonic() - since > GIVEN_UP_AFTER
+
+    def hurry(self) -> None:
+        """Report now, or straight after the report that is under way."""
+        self._hurried.set()
+
+    async def run(self, compose: Callable[[], Report]) -> None:
+        while True:
+            self._hurried.clear()
+            began = time.monotonic()
+            try:
+                try:
+                    await self._report(compose)
+                except ConnectionResetError:  # A kept connection, to a proxy that has given way.
+                    await self._report(compose)
+                self._failing_since = None
+            except OSError as error:
+                self._failed(f"cannot reach the proxy {self.proxy}: {error}", None, began)
+            except NotAcceptedError as error:
+                self._failed(f"the proxy {self.proxy} {error}", error.kind, began)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(
+                    max(began + self.interval - time.monotonic(), _SHORTEST_PAUSE)
+                ):
+                    await self._hurried.wait()
+
+    async def _report(self, compose: Callable[[], Report]) -> None:
+        if self._fill_in_host and self._address is None:
+            self._address = (await self._push(replace(compose(), backend=None))).address
+        report = compose()
+        assert report.backend is not None
+        backend = report.backend
+        if self._address is not None:
+            backend = replace(backend, url=as_seen_from(backend.url, self._address))
+        answer = await self._push(replace(report, backend=backend))
+        self.answered = (report, answer)
+        if self._fill_in_host:
+            self._address = answer.address
+        if answer.superseded:
+            self._news.bad(f"the proxy {self.proxy} listens to a newer agent for {backend.url}")
+        else:
+            state = f"{answer.state} ({answer.reason})" if answer.reason else answer.state
+            tell = self._news.bad if answer.state == "down" else self._news.good
+            tell(f"the proxy {self.proxy} has {backend.url} as {state}")
+
+    async def _push(self, report: Report) -> Answer:
+        body = wire.encode(report)
+        signature = wire.sign_report(self._secret, body)
+        headers = {wire.SIGNATURE_HEADER: signature, "Content-Type": "application/json"}
+        reply = await self._http.request(
+            "POST", self.proxy + wire.PATH, headers=headers, body=body, timeout=TIMEOUT
+        )
+        return self._read_answer(reply, signature)
+
+    def _read_answer(self, reply: Reply, report_signature: str) -> Answer:
+        try:
+            answer = wire.decode_answer(reply.body)
+        except ValueError:
+            answer = Answer()
+        if isinstance(answer.error, str) and answer.message:
+            raise NotAcceptedError(f"refuses our reports: {answer.message!s:.300}", answer.error)
+        expected = wire.sign_answer(self._secret, report_signature, reply.body)
+        signed = wire.same_signature(expected, reply.headers.get(wire.SIGNATURE_HEADER, ""))
+        if reply.status != 200 or not signed:
+            raise NotAcceptedError(
+                f"answers {reply.status} without gpulb's signature: is that its agents.listen port?"
+            )
+        return answer
+
+    def _failed(self, message: str, kind: str | None, at: float) -> None:
+        self._failing_since = self._failing_since or at
+        self._news.bad(message, kind)

@@ -1,0 +1,31 @@
+"""Where an agent's news comes from. The demo passes in modelled sources."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from gpulb.core.telemetry import Gpu
+from gpulb.wire.report import Drain
+
+
+@dataclass(frozen=True, slots=True)
+class Readings:
+    gpus: tuple[Gpu, ...] = ()
+    problem: str | None = None  # Why some or all are missing. It is logged whenever it changes.
+
+
+class GpuSource(Protocol):
+    async def watch(self, publish: Callable[[Readings], None]) -> None:
+        """Publish about once a second, and at once on a fault, until cancelled."""
+
+    def forget_faults(self) -> None:
+        """The engine was restarted: let go of every fault that the GPUs no longer show."""
+
+
+class NoticeSource(Protocol):
+    @property
+    def instance_id(self) -> str | None:
+        """The machine's id in its cloud, once known."""
+
+    async def poll(self) -> Drain | None:
+        """The notice that stands now, if any. Raise OSError if that cannot be told."""

@@ -1,0 +1,164 @@
+"""`gpulb agent`. It leaves the config's models alone: pydantic would take a sixth of its memory."""
+
+import argparse
+import asyncio
+import contextlib
+import os
+import signal
+from collections.abc import Callable
+from functools import partial
+from typing import Any, TypeVar
+
+import uvloop
+
+from gpulb import systemd
+from gpulb.agent import dcgm
+from gpulb.agent.addresses import AGENTS_PORT, parse_engine_url, parse_url
+from gpulb.agent.agent import DRAIN_TIMEOUT, Agent, Settings
+from gpulb.agent.cloud import CLOUDS
+from gpulb.agent.http import Http
+from gpulb.agent.nvml import NvmlSource
+from gpulb.agent.selection import NoSuchGpuError, Selection
+from gpulb.agent.sources import GpuSource
+from gpulb.cli.errors import UsageError
+from gpulb.cli.logs import start_logging
+from gpulb.core.units import parse_duration, parse_name
+from gpulb.wire.report import MOST_LABELS, Registration
+
+T = TypeVar("T")
+SECRET_VARIABLE = "GPULB_AGENT_SECRET"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.epilog = (
+        f"{SECRET_VARIABLE} must hold the proxy's agents.secret. SIGTERM, SIGUSR1 or Ctrl-C drains "
+        "the backend; the agent exits when its requests have ended."
+    )
+
+    def option(
+        flag: str, metavar: str, parse: Callable[[str], object], text: str, **more: Any
+    ) -> None:
+        parser.add_argument(flag, metavar=metavar, type=_checked(parse), help=text, **more)
+
+    proxy_url = partial(parse_url, default_port=AGENTS_PORT)
+    several: dict[str, Any] = {"nargs": "+", "action": "extend"}
+    option("--proxy", "URL", proxy_url, "each proxy's agents.listen port", required=True, **several)
+    option("--backend", "URL", parse_engine_url, "the engine, from this node", required=True)
+    option(
+        "--advertise",
+        "URL",
+        parse_engine_url,
+        "the engine, from the proxy (default: --backend, with this node's address for localhost)",
+    )
+    option("--name", "NAME", parse_name, "the backend's name (default: its host and port)")
+    option("--pool", "POOL", parse_name, "the backend's pool (default: default)")
+    option("--weight", "W", _weight, "the backend's weight (default: 1)")
+    option("--label", "K=V", _label, "a label for the backend", default=[], **several)
+    option(
+        "--gpus",
+        "LIST",
+        Selection.from_flag,
+        "the engine's GPUs, by index or UUID (default: CUDA_VISIBLE_DEVICES, else all)",
+    )
+    dcgm_url = partial(parse_url, default_port=dcgm.PORT)
+    option("--dcgm", "URL", dcgm_url, "read the GPUs from this DCGM exporter, not from NVML")
+    option("--engine-metrics", "URL", parse_url, "the engine's metrics, if not in the usual place")
+    parser.add_argument("--cloud", choices=CLOUDS, help="drain on this cloud's spot notice")
+    option("--metadata-url", "URL", parse_url, "the cloud's metadata service, if not the usual one")
+    option(
+        "--drain-timeout",
+        "TIME",
+        _timeout,
+        f"the longest wait for requests to end, after a signal (default: {DRAIN_TIMEOUT:g}s)",
+        default=DRAIN_TIMEOUT,
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    settings = _settings(args)
+    start_logging()
+    try:
+        uvloop.run(_serve(settings, args))
+    except* NoSuchGpuError as errors:
+        raise UsageError(str(errors.exceptions[0])) from None
+    return 0
+
+
+def _settings(args: argparse.Namespace) -> Settings:
+    secret = os.environ.get(SECRET_VARIABLE, "").strip()
+    if not secret or not secret.isprintable():
+        raise UsageError(f"set {SECRET_VARIABLE} to the proxy's agents.secret, one line of text")
+    if args.metadata_url and not args.cloud:
+        raise UsageError("--metadata-url needs --cloud")
+    if len(labels := dict(args.label)) > MOST_LABELS:
+        raise UsageError(f"a backend has at most {MOST_LABELS} labels")
+    return Settings(
+        proxies=list(dict.fromkeys(args.proxy)),
+        secret=secret,
+        backend=Registration(args.backend, args.name, args.pool, args.weight, labels or None),
+        advertise=args.advertise,
+        metrics_url=args.engine_metrics,
+        drain_timeout=args.drain_timeout,
+    )
+
+
+async def _serve(settings: Settings, args: argparse.Namespace) -> None:
+    async with contextlib.aclosing(Http()) as http:
+        selection = args.gpus or Selection.from_environment(os.environ)
+        gpus: GpuSource = (
+            dcgm.DcgmSource(http, args.dcgm, selection) if args.dcgm else NvmlSource(selection)
+        )
+        cloud = CLOUDS.get(args.cloud)
+        notices = cloud(http, args.metadata_url or cloud.default_url) if cloud else None
+        agent = Agent(settings, gpus, notices)
+        _stop_on_signals(agent)
+        watchdog = asyncio.create_task(systemd.feed_watchdog())
+        systemd.notify("READY=1")
+        try:
+            await agent.run()
+        finally:
+            watchdog.cancel()
+
+
+def _stop_on_signals(agent: Agent) -> None:
+    def stop(number: signal.Signals) -> None:
+        if number is signal.SIGINT:  # A second Ctrl-C does not wait.
+            loop.add_signal_handler(signal.SIGINT, os._exit, 128 + signal.SIGINT)
+        systemd.notify("STOPPING=1")
+        agent.stop(f"its agent got {number.name}")
+
+    loop = asyncio.get_running_loop()
+    for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT):
+        loop.add_signal_handler(number, stop, number)
+
+
+def _checked(parse: Callable[[str], T]) -> Callable[[str], T]:
+    """argparse shows the words of its own error class only."""
+
+    def check(text: str) -> T:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return check
+
+
+def _weight(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 <= float(text) <= 1e9:
+            return float(text)
+    raise ValueError(f"{text!r} is not a weight: a number, 0 or more")
+
+
+def _timeout(text: str) -> float:
+    if (seconds := parse_duration(text)) > 86400:
+        raise ValueError(f"{text!r} is more than a day")
+    return seconds
+
+
+def _label(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not (key and equals):
+        raise ValueError(f"{text!r} is not a label, such as gpu=h100")
+    return parse_name(key), value and parse_name(value)

@@ -1,0 +1,69 @@
+"""Reads each engine's own load, where no agent does."""
+
+import asyncio
+import math
+import time
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Protocol
+
+from gpulb.core.backend import Backend
+from gpulb.core.config import BackendConfig
+from gpulb.core.engine import Engine
+from gpulb.core.scheduler import Scheduler
+from gpulb.wire.engine_load import LARGEST_PAGE, TIMEOUT, LoadReader
+
+SCAN_INTERVAL = 0.25
+_READS_PER_SCAN = 25  # A large fleet is read less often, rather than at the data path's cost.
+
+
+class Getter(Protocol):
+    def __call__(
+        self, backend: Backend, path: str, timeout: float, limit: int
+    ) -> Awaitable[tuple[int, bytes]]: ...
+
+
+class LoadPoller:
+    def __init__(
+        self, scheduler: Scheduler, get: Getter, agent_reads: Callable[[Backend], bool]
+    ) -> None:
+        self._scheduler = scheduler
+        self._get = get
+        self._agent_reads = agent_reads
+        self._readers: dict[Backend, LoadReader] = {}
+        self._due_at: dict[Backend, float] = {}  # Infinite while a read is under way.
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as reads:
+            while True:
+                for backend in self._take_due(time.monotonic()):
+                    reads.create_task(self._read(backend))
+                await asyncio.sleep(SCAN_INTERVAL)
+
+    def _take_due(self, now: float) -> list[Backend]:
+        self._due_at = {b: self._due_at.get(b, 0.0) for b in self._scheduler.backends}
+        for gone in self._readers.keys() - self._due_at.keys():
+            del self._readers[gone]
+        due = [b for b, at in self._due_at.items() if at <= now and self._is_ours_to_read(b)]
+        due = sorted(due, key=self._due_at.__getitem__)[:_READS_PER_SCAN]
+        for backend in due:
+            self._due_at[backend] = math.inf
+            if backend not in self._readers:
+                self._readers[backend] = LoadReader(partial(self._fetch, backend), backend.url)
+        return due
+
+    def _is_ours_to_read(self, backend: Backend) -> bool:
+        has_metrics = backend.info.engine is not Engine.OLLAMA
+        return has_metrics and not backend.health.unreachable and not self._agent_reads(backend)
+
+    async def _read(self, backend: Backend) -> None:
+        reader = self._readers[backend]
+        load = await reader.read()
+        now = time.monotonic()
+        self._due_at[backend] = now + reader.interval
+        self._scheduler.fleet.load_reported(backend, load, now)
+
+    async def _fetch(self, backend: Backend, url: str) -> tuple[int, bytes]:
+        if not url.startswith(f"{backend.url}/"):  # Triton's metrics port, which gets no API key.
+            backend = Backend(BackendConfig(url=url.rpartition("/")[0]))
+        return await self._get(backend, url.removeprefix(backend.url), TIMEOUT, limit=LARGEST_PAGE)
