@@ -79,16 +79,14 @@ class ModelledEngine:
         """The share that running requests hold, 0 to 1. As in vLLM, the cache counts as free."""
         return min(1.0, self._kv.reserved / self._kv.capacity)
 
-    def generated(self, job: Job) -> int:
-        """How many tokens a job has been given, as of the last `advance`."""
+    def generated(self, job: Job, now: float = -math.inf) -> int:
+        """How many tokens a job has been given by `now`, or else by the last `advance`."""
         if job.finished_at is not None:
             return job.output_tokens
-        return self._steps - job.first_step + 1 if job in self.decoding else 0
-
-    def steps_by(self, now: float) -> tuple[int, float]:
-        """How many steps have ended by `now`, and when the last did, even in mid-leap."""
-        done = self._run.steps_by(now)
-        return self._steps + done, self._run.end_of(done)
+        if job not in self.decoding:
+            return 0
+        in_mid_leap = min(self._run.steps_by(now), self._run.steps - 1)
+        return self._steps + in_mid_leap - job.first_step + 1
 
     def add(self, job: Job, now: float) -> None:
         self._waiting.append(job)

@@ -1,0 +1,119 @@
+"""From one record to one request."""
+
+import re
+from collections.abc import Iterable
+
+from xxhash import xxh3_64_intdigest
+
+from gpulb.sim.readers.rows import Row, TraceError
+from gpulb.sim.trace import Arrival, Chain, seen_as_messages, seen_as_text
+
+MOONCAKE_BLOCK = 512
+MOST_TOKENS = 100_000_000
+_GROUPED = re.compile(r"\d{1,3}([,.' \u202f\u2019])\d{3}(\1\d{3})*")
+_COLUMNS = {"prompt": "prompt tokens", "output": "output tokens"}
+
+
+def is_replayable(row: Row) -> bool:
+    """The access log also lists requests that gave no model any work."""
+    if "route" not in row.values:
+        return True
+    status = str(row.values.get("status"))
+    return bool(row.values.get("prompt")) and (status == "429" or not status.startswith("4"))
+
+
+class Requests:
+    """Reads records in order of time, since a logged prompt is told by the earlier ones."""
+
+    def __init__(self, rows: Iterable[Row]) -> None:
+        self._logged: dict[int, tuple[Chain, int]] = {}  # A chain with this hash, and how far in.
+        known = [_count(row, "output") for row in rows if "route" in row.values and _served(row)]
+        self._usual_output = round(sum(known) / len(known)) if known else 1
+
+    def read(self, row: Row, time: float) -> Arrival:
+        prompt = max(_count(row, "prompt"), 1)
+        if "route" in row.values:
+            output = _count(row, "output") if _served(row) else self._missing_output(row)
+            blocks = self._logged_blocks(row, prompt)
+            stream = str(row.values.get("stream")).lower() == "true"
+            return Arrival(time, prompt, output, blocks, seen_as_messages(blocks), stream)
+        blocks = _mooncake_blocks(row, prompt)
+        return Arrival(time, prompt, max(_count(row, "output"), 1), blocks, seen_as_text(blocks))
+
+    def _missing_output(self, row: Row) -> int:
+        """A request that was turned away or failed would have been an ordinary one."""
+        only_prefills = re.search("embed|rerank|score|classify", str(row.values["route"]))
+        return 0 if only_prefills else self._usual_output
+
+    def _logged_blocks(self, row: Row, prompt: int) -> Chain:
+        """The log keeps a sample of each chain, so go on from the deepest hash seen before."""
+        hashes: list[int] = []
+        ends: list[int] = []
+        pairs = _logged_pairs(row)
+        for index in range(len(pairs) - 1, -1, -1):
+            if pairs[index][0] in self._logged:
+                chain, length = self._logged[pairs[index][0]]
+                length = sum(end <= prompt for end in chain.ends[:length])
+                hashes, ends = list(chain.hashes[:length]), list(chain.ends[:length])
+                pairs = pairs[index + 1 :]
+                break
+        chain = Chain(hashes, ends)
+        for block, tokens in pairs:
+            if (end := min(tokens, prompt)) > (ends[-1] if ends else 0):
+                hashes.append(block)
+                ends.append(end)
+                self._logged[block] = (chain, len(hashes))
+        return chain
+
+
+def _served(row: Row) -> bool:
+    return str(row.values.get("status")) == "200" and row.values.get("output") not in (None, "")
+
+
+def _logged_pairs(row: Row) -> list[tuple[int, int]]:
+    prefix = row.values.get("prefix") or []
+    try:
+        if isinstance(prefix, list):
+            return [(xxh3_64_intdigest(str(block).encode()), int(end)) for block, end in prefix]
+    except (TypeError, ValueError, OverflowError):
+        pass
+    raise TraceError("prefix is not a list of [hash, tokens] pairs", row.line)
+
+
+def _mooncake_blocks(row: Row, prompt: int) -> Chain:
+    ids = row.values.get("hashids") or []
+    if isinstance(ids, str):
+        ids = re.findall(r"[\w-]+", ids)
+    if not isinstance(ids, list):
+        raise TraceError("hash_ids is not a list", row.line)
+    size = MOONCAKE_BLOCK
+    while size > 1 and (len(ids) - 2) * size >= prompt:
+        size //= 2  # Other traces in this format have smaller blocks.
+    hashes, ends, block = [], [], 0
+    for start, name in zip(range(0, prompt, size), ids, strict=False):
+        block = xxh3_64_intdigest(str(name).removesuffix(".0").encode(), block)
+        hashes.append(block)
+        ends.append(min(start + size, prompt))
+    return Chain(hashes, ends)
+
+
+def _count(row: Row, field: str) -> int:
+    value = row.values.get(field)
+    if type(value) is int and 0 <= value <= MOST_TOKENS:
+        return value
+    if value is None or value == "":
+        raise TraceError(f"has no {_COLUMNS[field]}", row.line)
+    text = str(value).strip()
+    try:  # A count is whole, so 1.234 and 1,234 can only be grouped digits.
+        number = float(re.sub(r"\D", "", text) if _GROUPED.fullmatch(text) else _decimal(text))
+    except ValueError:
+        number = -1.0
+    if not (0 <= number <= MOST_TOKENS and number.is_integer()):
+        raise TraceError(f"{text[:60]!r} is not a count of {_COLUMNS[field]}", row.line)
+    return int(number)
+
+
+def _decimal(text: str) -> str:
+    """Drop digit grouping from a number that ends in a decimal part, as in 1,234.00."""
+    whole, _, fraction = text.replace(",", ".").rpartition(".")
+    return f"{re.sub(r'[. ]', '', whole)}.{fraction}" if whole else fraction

@@ -1,0 +1,67 @@
+"""How much traffic a fleet can take, and how large a fleet some traffic needs."""
+
+import math
+from collections.abc import Callable
+
+from gpulb.sim.scenario import Scenario
+from gpulb.sim.simulation import Simulation
+from gpulb.sim.trace import Trace
+
+PRECISION = 1.01
+LOWEST_RATE = 1 / 1024
+HIGHEST_RATE = 4096.0
+MOST_GPUS = 1024
+
+Watch = Callable[[Simulation], None]  # Sees each run before it starts.
+
+
+def copes(
+    trace: Trace, scenario: Scenario, policy: str, rate: float, watch: Watch | None = None
+) -> bool:
+    simulation = Simulation(trace, scenario, policy, rate)
+    if watch:
+        watch(simulation)
+    allowed = math.floor(len(trace) * (1 - scenario.slo.attainment) + 1e-9)
+    simulation.run(most_misses=allowed)
+    return simulation.missed <= allowed
+
+
+def capacity(
+    trace: Trace, scenario: Scenario, policy: str, guess: float = 1.0, watch: Watch | None = None
+) -> float:
+    """The highest multiple of the trace's rate that meets the SLO, to within 1%.
+
+    0 if none does. Infinite if the trace is too short to overload the fleet.
+    """
+    good, bad, rate, stride = 0.0, math.inf, guess, 1.25
+    while bad > good * PRECISION:
+        if copes(trace, scenario, policy, rate, watch):
+            good = rate
+        else:
+            bad = rate
+        if good >= HIGHEST_RATE:
+            return math.inf
+        if bad <= LOWEST_RATE:
+            return 0.0
+        if good and bad < math.inf:
+            rate = math.sqrt(good * bad)
+        else:
+            rate = good * stride or bad / stride
+            stride = min(stride * stride, 4)
+    return good
+
+
+def gpus_needed(
+    trace: Trace, scenario: Scenario, policy: str, rate: float, watch: Watch | None = None
+) -> int | None:
+    """The fewest GPUs, in the fleet's own mix, that meet the SLO. None if no number does."""
+    too_few, enough, count = 0, None, len(scenario.nodes)
+    while enough is None or enough - too_few > 1:
+        if copes(trace, scenario.resized(count), policy, rate, watch):
+            enough = count
+        elif count >= MOST_GPUS:
+            return None
+        else:
+            too_few = count
+        count = min(4 * count, MOST_GPUS) if enough is None else (too_few + enough) // 2
+    return enough
