@@ -41,7 +41,7 @@ def read_devices(text: bytes) -> list[DcgmDevice]:
                 values[field] = value
                 if field == "XID_ERRORS" and value:
                     xids.add(int(value))
-    return [_device(*key, *seen) for key, seen in sorted(found.items())]
+    return [_device(card, instance, *found[card, instance]) for card, instance in sorted(found)]
 
 
 def _device(

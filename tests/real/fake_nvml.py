@@ -1,0 +1,61 @@
+"""A node of made-up GPUs, which the real pynvml reads through fake_nvml.c."""
+
+import os
+import struct
+from pathlib import Path
+from uuid import UUID
+
+from tests.real import programs
+
+GIB = 1024**3
+NOT_SUPPORTED, DRIVER_NOT_LOADED, GPU_IS_LOST, HANG = "!3", "!9", "!15", "hang"
+_WHOLE_CARD = 0xFFFFFFFF
+_SOUND = {
+    "name": "Fake H100",
+    "utilization": 3,
+    "memory": f"{70 * GIB} {80 * GIB}",
+    "temperature": 61,
+    "power": 350_500,
+    "power_limit": 700_000,
+    "throttle": 0,
+    "ecc": 0,
+    "remap": "0 0",
+}
+
+
+def build(directory: Path) -> Path:
+    library = directory / "libnvidia-ml.so.1"
+    source = Path(__file__).with_suffix(".c")
+    programs.run(programs.debian("gcc"), "-shared", "-fPIC", "-Wall", "-o", library, source)
+    (directory / "libcuda.so.1").symlink_to(library)
+    return directory
+
+
+def uuid(card: int) -> str:
+    return f"GPU-{UUID(bytes=bytes([card + 1]) * 16)}"
+
+
+class FakeNode:
+    def __init__(self, libraries: Path, directory: Path, cards: int) -> None:
+        self.environment = {"LD_LIBRARY_PATH": str(libraries), "FAKE_NVML": str(directory)}
+        self._directory = directory
+        directory.mkdir()
+        os.mkfifo(directory / "xids")
+        self.write("driver", cards)
+        for card in range(cards):
+            self.set(card, uuid=uuid(card), **_SOUND)
+
+    def write(self, name: str, value: object) -> None:
+        draft = self._directory / "draft"
+        draft.write_text(str(value))
+        draft.replace(self._directory / name)
+
+    def set(self, device: int | str, **fields: object) -> None:
+        for field, value in fields.items():
+            self.write(f"{device}.{field}", value)
+
+    def raise_xid(self, card: int, xid: int, instance: int = _WHOLE_CARD) -> None:
+        """Only one process hears it, so give each agent a node of its own."""
+        fifo = os.open(self._directory / "xids", os.O_WRONLY | os.O_NONBLOCK)
+        os.write(fifo, struct.pack("III", card, xid, instance))
+        os.close(fifo)
