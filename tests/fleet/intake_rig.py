@@ -1,0 +1,66 @@
+"""The agents' feature on a real Scheduler and a real socket, with nothing else of the daemon."""
+
+import itertools
+import time
+from dataclasses import replace
+
+from prometheus_client import CollectorRegistry
+
+from gpulb.app.agents import Agents
+from gpulb.core.config import Config
+from gpulb.core.scheduler import Scheduler
+from gpulb.core.telemetry import Gpu
+from gpulb.policies import LeastConnections
+from gpulb.wire.report import VERSION, Registration, Report
+
+SECRET = "old secret"
+URL = "http://127.0.0.1:1"
+SOUND = Gpu("GPU-a", "Fake H100", utilization=0.0)
+BROKEN = replace(SOUND, fault="XID 79: GPU has fallen off the bus")
+_sequence = itertools.count()
+
+
+def report(url=URL, **fields):
+    usual = {"version": VERSION, "agent": f"agent of {url}", "started_at": 1, "gpus": (SOUND,)}
+    usual |= {"sequence": next(_sequence), "sent_at": time.time(), "backend": Registration(url)}
+    return Report(**usual | fields)
+
+
+class Rig:
+    def __init__(self, **settings):
+        self._policies = {"least_connections": LeastConnections()}
+        self.scheduler = Scheduler(_config(settings), self._policies, time.monotonic())
+        self.agents = Agents(self.scheduler)
+        self.now = time.monotonic()
+
+    def reload(self, **settings):
+        self.scheduler.configure(_config(settings), self._policies, self.now)
+        self.agents.reconfigured()
+
+    def hear(self, url=URL, **fields):
+        """Apply a report, and let its backend pass a probe."""
+        backend = self.agents.nodes.apply(report(url, **fields), self.now).backend
+        self.scheduler.fleet.probe_passed(backend, self.now)
+        return backend
+
+    def wait(self, seconds):
+        self.now += seconds
+        self.scheduler.tick(self.now)
+        self.agents.nodes.age(self.now)
+
+    def status(self):
+        status = {"backends": [{"name": backend.name} for backend in self.scheduler.backends]}
+        self.agents.extend_status(status)
+        return status["backends"]
+
+    def series(self, name):
+        registry = CollectorRegistry()
+        for collector in self.agents.collectors():
+            registry.register(collector)
+        samples = (sample for family in registry.collect() for sample in family.samples)
+        return {tuple(s.labels.values()): s.value for s in samples if s.name == name}
+
+
+def _config(settings):
+    usual = {"policy": "least_connections", "agents": {"secret": [SECRET, "new secret"]}}
+    return Config.model_validate(usual | settings)
