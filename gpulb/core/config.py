@@ -43,6 +43,9 @@ class ConflictError(ValueError):
 class Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True)
 
+    def __repr_args__(self) -> Iterable[tuple[str, Any]]:
+        return self.model_dump().items()  # Which hides the secrets.
+
 
 class TlsConfig(Section):
     cert: FilePath

@@ -19,7 +19,6 @@ class Engine(StrEnum):
 class Model:
     name: str  # As the engine spells it.
     context_tokens: int | None = None
-    created: int = 0
     ollama_tag: bytes | None = None  # Its JSON entry in Ollama's /api/tags.
 
 

@@ -64,6 +64,7 @@ class Fleet:
 
     def probe_passed(self, backend: Backend, now: float) -> None:
         if backend.health.unreachable and backend.health.ever_reached:
+            backend.telemetry.forget_fault()
             for policy in self._router.policies.values():
                 policy.restarted(backend)
         backend.health.probe_passed(now)

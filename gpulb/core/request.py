@@ -31,6 +31,7 @@ class Request:
     stream: bool = False
     generates: bool = False  # False for embeddings, and for bodies that gpulb cannot read.
     prompt_bytes: int = 0  # 0 if unreadable. Images and token ids count as text of equal cost.
+    prompt_is_tokens: bool = False  # Token ids, so `prompt_tokens` is exact.
     max_tokens: int | None = None
     # A chain: equal hashes mean equal prompts up to that block's end, given in prompt bytes.
     prefix_hashes: Sequence[int] = ()
@@ -38,6 +39,7 @@ class Request:
     cache_key: int | None = None  # A hash of the client's `prompt_cache_key`.
     follows: int | None = None  # A hash of the stored response that it refers to.
     tenant: str | None = None
+    continues: bool = False  # It carries a partial answer, which not every engine can take up.
 
     # The Scheduler sets these when the request is submitted.
     prompt_tokens: int = 0  # An estimate.

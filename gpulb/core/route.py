@@ -7,6 +7,7 @@ from typing import NamedTuple
 from gpulb.core.backend import Backend
 from gpulb.core.catalog import Catalog, Match
 from gpulb.core.config import Config
+from gpulb.core.engine import Engine
 from gpulb.core.health import Standing
 from gpulb.core.policy import Policy
 from gpulb.core.request import BYTES_PER_TOKEN, Endpoint, Request
@@ -104,8 +105,7 @@ class Router:
         particular = ticket.failures or request.follows or size > route.smallest_context
         if not particular or route.match is None:
             return shared
-        tried = {attempt.backend for attempt in ticket.failures}
-        backends = [backend for backend in route.match.backends if backend not in tried]
+        backends = self._untried(ticket)
         holder = self._holder(request.follows)
         if holder and holder in backends and holder.standing is not Standing.OUT:
             return self._offer([holder])
@@ -114,9 +114,14 @@ class Router:
     def has_alternative(self, ticket: Ticket) -> bool:
         """Whether a backend that it has not tried, its present one aside, is up."""
         self.shared_offer(ticket.route)
+        return any(backend.standing is not Standing.OUT for backend in self._untried(ticket))
+
+    def _untried(self, ticket: Ticket) -> list[Backend]:
         tried = {attempt.backend for attempt in (*ticket.failures, ticket.attempt) if attempt}
         backends = ticket.route.match.backends if ticket.route.match else ()
-        return any(b.standing is not Standing.OUT and b not in tried for b in backends)
+        if ticket.request.continues:  # Ollama starts a new answer, whatever it is sent.
+            backends = [b for b in backends if b.info.engine is not Engine.OLLAMA]
+        return [backend for backend in backends if backend not in tried]
 
     def _offer(self, usable: list[Backend]) -> Offer | None:
         if not usable:
@@ -135,16 +140,23 @@ class Router:
             self._older_holders, self._holders = self._holders, {}
         self._holders[response] = backend.url
 
+    @property
+    def stored_responses(self) -> dict[int, str]:
+        return self._older_holders | self._holders
+
     def _holder(self, response: int | None) -> Backend | None:
         url = response and (self._holders.get(response) or self._older_holders.get(response))
         return self._roster.at(url) if url else None
 
     def estimate_tokens(self, request: Request) -> int:
+        if request.prompt_is_tokens:
+            return request.prompt_bytes // BYTES_PER_TOKEN
         ratio = self._tokens_per_byte.get(request.model, 1 / BYTES_PER_TOKEN)
         return math.ceil(request.prompt_bytes * ratio)
 
     def correct_estimates(self, request: Request, prompt_tokens: int) -> None:
-        if request.prompt_bytes >= _SHORTEST_TELLING_PROMPT and prompt_tokens > 0:
+        telling = request.prompt_bytes >= _SHORTEST_TELLING_PROMPT and not request.prompt_is_tokens
+        if telling and prompt_tokens > 0:
             ratio = self._tokens_per_byte.get(request.model, 1 / BYTES_PER_TOKEN)
             seen = min(max(prompt_tokens / request.prompt_bytes, 0.05), 1.0)
             self._tokens_per_byte[request.model] = ratio + 0.05 * (seen - ratio)

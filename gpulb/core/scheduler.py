@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Mapping
 
 from gpulb.core.backend import Backend
-from gpulb.core.config import Config
+from gpulb.core.config import DEFAULT_POOL, Config
 from gpulb.core.fleet import Fleet
 from gpulb.core.health import Standing
 from gpulb.core.line import Lane, Line
@@ -114,11 +114,15 @@ class Scheduler:
                 self._refuse(ticket, NO_CAPACITY, now)
         self.wake_at = min(self._housekeeping_at, self.line.next_timer)
         self._dispatch(now)
-        self.alarm(self.wake_at)
 
     @property
     def can_serve(self) -> bool:
         return any(backend.standing is not Standing.OUT for backend in self.backends)
+
+    @property
+    def pool_names(self) -> list[str]:
+        names = [*self.config.pools, *(backend.pool for backend in self.backends)]
+        return list(dict.fromkeys(names)) or [DEFAULT_POOL]
 
     def _admit(self, ticket: Ticket, now: float) -> Refusal | None:
         request = ticket.request

@@ -20,14 +20,15 @@ class PerMinute:
         self.spent = 0.0
         self._updated_at = 0.0
 
+    def add(self, amount: float, limit: int | None, now: float) -> None:
+        left = max(0.0, self.spent - (now - self._updated_at) * (limit or 0) / 60)
+        self.spent = max(0.0, left + amount) if limit else 0.0
+        self._updated_at = now
+
     def wait_for(self, amount: int, limit: int | None, now: float) -> float:
         """Seconds until `amount` fits. One larger than the limit fits a full bucket."""
-        if limit is None:
-            self.spent = 0.0
-            return 0.0
-        self.spent = max(0.0, self.spent - (now - self._updated_at) * limit / 60)
-        self._updated_at = now
-        return max(0.0, self.spent + min(amount, limit) - limit) * 60 / limit
+        self.add(0, limit, now)
+        return max(0.0, self.spent + min(amount, limit) - limit) * 60 / limit if limit else 0.0
 
 
 class Account:
@@ -60,19 +61,27 @@ class Account:
             return _limited(f"{config.requests_per_minute} requests a minute", wait)
         if wait := self.tokens.wait_for(cost, config.tokens_per_minute, now):
             return _limited(f"{config.tokens_per_minute} tokens a minute", wait)
-        self.requests.spent += 1
-        self.tokens.spent += cost
+        self.spend(1, cost, now)
         self.tickets.add(ticket)
         ticket.account = self
         return None
+
+    def spent(self, now: float) -> tuple[float, float]:
+        """How much of its allowances of requests and of tokens is used up."""
+        self.spend(0, 0, now)
+        return self.requests.spent, self.tokens.spent
+
+    def spend(self, requests: float, tokens: float, now: float) -> None:
+        """Count use that `admit` did not see. A negative amount is a refund."""
+        self.requests.add(requests, self.config.requests_per_minute, now)
+        self.tokens.add(tokens, self.config.tokens_per_minute, now)
 
     def settle(self, ticket: Ticket, now: float) -> None:
         """Replace the estimate with what the request really used."""
         self.tickets.remove(ticket)
         attempts = [*ticket.failures, *filter(None, [ticket.attempt])]
         correction = _real_cost(ticket.request, attempts) - estimated_cost(ticket.request)
-        self.tokens.wait_for(0, self.config.tokens_per_minute, now)
-        self.tokens.spent = max(0.0, self.tokens.spent + correction)
+        self.spend(0, correction, now)
         if attempts:
             self.served += correction / self.config.share
 

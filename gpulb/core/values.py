@@ -156,6 +156,4 @@ UrlPath = Annotated[str, AfterValidator(_path)]
 FilePath = Annotated[Path, AfterValidator(beside_config)]
 Name = Annotated[str, AfterValidator(_name)]
 HeaderName = Annotated[str, AfterValidator(_header_name)]
-Secret = Annotated[
-    str, Field(repr=False), AfterValidator(_secret), PlainSerializer(lambda _: "<hidden>")
-]
+Secret = Annotated[str, AfterValidator(_secret), PlainSerializer(lambda _: "<hidden>")]

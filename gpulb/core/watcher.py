@@ -26,11 +26,39 @@ class Finished:
 
     id: str
     route: str  # The allowlist's pattern, or "other".
-    status: int  # 499 if the client left before any reply.
-    result: str  # An Outcome, or the code of gpulb's own error.
     client: str
     started_at: float
-    ended_at: float
+    ended_at: float = 0.0
+    status: int = 0  # 499 if the client left before any reply.
+    result: str = ""  # An Outcome, or the code of gpulb's own error.
     request: Request | None = None
     attempts: tuple[Attempt, ...] = ()
-    usage: Usage | None = None
+
+    @property
+    def backend(self) -> Backend | None:
+        """The last one that it was sent to."""
+        return self.attempts[-1].backend if self.attempts else None
+
+    @property
+    def queue_seconds(self) -> float | None:
+        if self.request is None:
+            return None
+        return (self.attempts[0].started_at if self.attempts else self.ended_at) - (
+            self.request.arrived_at
+        )
+
+    @property
+    def first_token_seconds(self) -> float | None:
+        """As the client saw it, so with any wait and any retry. Only streams show one."""
+        for attempt in self.attempts:
+            if attempt.first_token_at is not None:
+                return attempt.first_token_at - attempt.request.arrived_at
+        return None
+
+    @property
+    def usage(self) -> Usage | None:
+        """The engine's counts. For a stream without them, an estimate from its bytes and events."""
+        if not self.attempts:
+            return None
+        last, events = self.attempts[-1], sum(attempt.events for attempt in self.attempts)
+        return last.usage or (Usage(last.request.prompt_tokens, events) if events else None)

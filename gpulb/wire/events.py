@@ -1,0 +1,70 @@
+"""Cuts SSE and NDJSON streams at event boundaries, without changing a byte."""
+
+import re
+from collections.abc import Iterator
+
+LARGEST_EVENT = 32 * 1024**2
+_BLANK_LINE = re.compile(rb"\n\r?\n|\r\r\n?")
+_DATA_LINE = re.compile(rb"(?:^|[\r\n])data: ?([^\r\n]*)")
+
+
+class EventTooLargeError(Exception):
+    pass
+
+
+class Framing:
+    """Server-sent events: a blank line ends each, and lines end in LF, CRLF or CR."""
+
+    __slots__ = ("tail",)
+
+    ending = b"\n\n"
+    _endings: tuple[bytes, ...] = (b"\n\n", b"\n\r\n", b"\r\r")
+
+    def __init__(self) -> None:
+        self.tail = bytearray()
+
+    def whole_events(self, data: bytes) -> bytes:
+        """All that is complete, holding back a partial event until its end arrives."""
+        if not self.tail and data.endswith(self.ending):
+            return data
+        searched = max(0, len(self.tail) - 2)
+        self.tail += data
+        found = ((self.tail.rfind(ending, searched), len(ending)) for ending in self._endings)
+        end = max((start + length for start, length in found if start >= 0), default=0)
+        events = bytes(self.tail[:end])
+        del self.tail[:end]
+        if len(self.tail) > LARGEST_EVENT:
+            raise EventTooLargeError
+        return events
+
+    @staticmethod
+    def split(events: bytes) -> Iterator[tuple[bytes, bytes]]:
+        """Each event's bytes and its data. A comment's data is empty."""
+        start = 0
+        while start < len(events):
+            blank = _BLANK_LINE.search(events, start)
+            event = events[start : blank.end() if blank else None]
+            yield event, b"\n".join(_DATA_LINE.findall(event))
+            start += len(event)
+
+    @staticmethod
+    def count(events: bytes) -> int:
+        """Quick, and high by one wherever the text itself says `data:`."""
+        return events.count(b"data:")
+
+
+class LineFraming(Framing):
+    """NDJSON: one event a line."""
+
+    __slots__ = ()
+
+    ending = b"\n"
+    _endings = (b"\n",)
+
+    @staticmethod
+    def split(events: bytes) -> Iterator[tuple[bytes, bytes]]:
+        return ((line, line.strip()) for line in events.splitlines(keepends=True))
+
+    @staticmethod
+    def count(events: bytes) -> int:
+        return events.count(b"\n")
