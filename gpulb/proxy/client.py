@@ -1,0 +1,195 @@
+"""One client's connection: requests in, replies out in the same order, and its deadlines."""
+
+from __future__ import annotations
+
+import asyncio
+import math
+from collections.abc import Callable
+from time import monotonic
+from typing import TYPE_CHECKING, cast
+
+from gpulb.core.refusal import Refusal
+from gpulb.proxy.client_reply import ClientReply
+from gpulb.proxy.request_reader import RequestReader
+
+if TYPE_CHECKING:
+    from gpulb.proxy.gateway import Gateway
+
+MOST_PIPELINED = 16
+SLOWEST_UPLOAD = 1024  # Bytes a second, on average.
+LINGER_SECONDS = 2.0
+_STALLED = Refusal(408, "request_timeout", "The request did not arrive in time.")
+
+
+class ClientConnection(asyncio.Protocol):
+    __slots__ = (
+        "_advancing",
+        "_closing",
+        "_gateway",
+        "_idle_limit",
+        "_output_full",
+        "_reader",
+        "_reply",
+        "_timed_request",
+        "_to_backend",
+        "deadline",
+        "is_secure",
+        "transport",
+    )
+
+    transport: asyncio.Transport
+
+    def __init__(self, gateway: Gateway) -> None:
+        self.deadline = math.inf
+        self._gateway = gateway
+        self._reply: ClientReply | None = None
+        self._to_backend: Callable[[bytes], None] | None = None
+        self._timed_request: object = None
+        self._idle_limit: float | None = None
+        self._advancing = self._closing = self._output_full = False
+
+    @property
+    def is_retiring(self) -> bool:
+        return self._idle_limit is not None
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+        self.is_secure = transport.get_extra_info("sslcontext") is not None
+        gateway, peer = self._gateway, transport.get_extra_info("peername") or ("unknown",)
+        self._reader = RequestReader(gateway.site, gateway.admit, peer[0])
+        self.deadline = monotonic() + gateway.site.config.timeouts.client
+        gateway.connected(self)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._closing = True
+        self._reader.close()
+        self._gateway.disconnected(self)
+        reply, self._reply, self._to_backend = self._reply, None, None
+        if reply and reply.source:
+            reply.source.cancel()
+
+    def data_received(self, data: bytes) -> None:
+        reader = self._reader
+        if self._to_backend:
+            self._to_backend(data)
+        elif reader.is_open:
+            reader.feed(data)
+            if reader.in_body and reader.current is self._timed_request:
+                latest = monotonic() + self._gateway.site.config.timeouts.client
+                self.deadline = min(self.deadline + len(data) / SLOWEST_UPLOAD, latest)
+            self._advance()
+
+    def pause_writing(self) -> None:
+        self._set_output_full(True)
+
+    def resume_writing(self) -> None:
+        self._set_output_full(False)
+        self._advance()
+
+    def reply_ended(self, keep_alive: bool) -> None:
+        self._reply = None
+        if keep_alive:
+            self._advance()
+        else:
+            self._close_gently()
+
+    def open_tunnel(self, to_backend: Callable[[bytes], None]) -> None:
+        assert self._reply is not None
+        self._reply.write(b"")
+        self._to_backend = to_backend
+        to_backend(self._reader.after_upgrade)
+
+    def allow_input(self, allowed: bool) -> None:
+        if self.transport.is_closing():
+            return
+        if allowed:
+            self.transport.resume_reading()
+        else:
+            self.transport.pause_reading()
+
+    def retire(self, idle_limit: float) -> None:
+        """Close after the next reply, or after this long with no request."""
+        self._idle_limit = idle_limit
+        if not self._closing:
+            self._set_deadline()
+
+    def interrupt(self) -> None:
+        if self._reply and self._reply.source:
+            self._reader.close()
+            self._reply.source.interrupt()
+        self.transport.close()
+
+    def expire(self) -> None:
+        self.deadline = math.inf
+        if self._closing or self._output_full:
+            self.transport.abort()
+        elif self._reader.current:
+            self._reader.refuse(_STALLED)
+            self._advance()
+        else:
+            self._closing = True
+            self.transport.close()
+            self.deadline = monotonic() + self._gateway.site.config.timeouts.idle
+
+    def _advance(self) -> None:
+        """Start on the next request. A loop, since a reply may end before `handle` returns."""
+        if self._advancing or self._closing:
+            return
+        reader, was_held = self._reader, len(self._reader.ready) >= MOST_PIPELINED
+        self._advancing = True
+        try:
+            while reader.ready and not (self._reply or self._output_full or self._closing):
+                request = reader.ready.popleft()
+                self._reply = reply = ClientReply(self, request)
+                self._gateway.handle(request, reader.take_body(request), reply)
+        finally:
+            self._advancing = False
+        if self._closing or self.transport.is_closing():
+            return
+        if was_held:
+            self.allow_input(len(reader.ready) < MOST_PIPELINED)
+        if reader.owes_continue and not (self._reply or reader.ready):
+            reader.owes_continue = False
+            self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+        if not self._output_full:
+            self._set_deadline()
+
+    def _set_deadline(self) -> None:
+        timeouts, request = self._gateway.site.config.timeouts, self._reader.current
+        if self._output_full:
+            self.deadline, request = monotonic() + timeouts.idle, None
+        elif self._reply:
+            self.deadline, request = math.inf, None
+        elif request is None:
+            limit = timeouts.keep_alive if self._idle_limit is None else self._idle_limit
+            self.deadline = monotonic() + limit
+        elif request is not self._timed_request:
+            self.deadline = monotonic() + timeouts.client
+        self._timed_request = request
+
+    def _set_output_full(self, full: bool) -> None:
+        self._output_full = full
+        if not self._closing:
+            self._set_deadline()
+        if reply := self._reply:
+            reply.paused = full
+            if reply.source:
+                (reply.source.pause if full else reply.source.resume)()
+
+    def _close_gently(self) -> None:
+        """Closing with unread input resets the connection, and the reply may be lost with it."""
+        is_still_sending = not self._reader.is_open or self._reader.current or self._reader.ready
+        self._closing, self._to_backend = True, None
+        self._reader.close()
+        if self.transport.is_closing():
+            return
+        flushing = self._gateway.site.config.timeouts.idle
+        if is_still_sending:
+            self.allow_input(True)
+            if self.transport.can_write_eof():
+                self.transport.write_eof()
+            has_output = self.transport.get_write_buffer_size() > 0
+            self.deadline = monotonic() + (flushing if has_output else LINGER_SECONDS)
+        else:
+            self.deadline = monotonic() + flushing
+            self.transport.close()

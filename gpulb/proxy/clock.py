@@ -1,0 +1,54 @@
+"""Time for the data path: the Scheduler's alarm, and deadlines that cost no timer each."""
+
+import asyncio
+from time import monotonic
+from typing import Protocol
+
+from gpulb.core.scheduler import Scheduler
+
+_SHORTEST_SWEEP = 0.05
+_SWEEP_PER_ITEM = 25e-6  # Sweeping thus takes about 0.2% of a core, however many are watched.
+
+
+class Expiring(Protocol):
+    deadline: float
+
+    def expire(self) -> None:
+        """The deadline passed. Move it, or leave the watched set."""
+
+
+class Clock:
+    """Moving a deadline is one attribute write; a periodic sweep finds those that passed."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.watched: set[Expiring] = set()
+        self._scheduler = scheduler
+        self._loop = asyncio.get_running_loop()
+        self._sweep_timer = self._loop.call_later(_SHORTEST_SWEEP, self._sweep)
+        self._tick_timer = self._loop.call_later(0.001, self._tick)
+        scheduler.alarm = self._set_alarm
+
+    def stop(self) -> None:
+        self._scheduler.alarm = lambda _: None
+        self._sweep_timer.cancel()
+        self._tick_timer.cancel()
+
+    def _set_alarm(self, moment: float) -> None:
+        self._tick_timer.cancel()
+        self._tick_timer = self._loop.call_later(max(0.001, moment - monotonic()), self._tick)
+
+    def _tick(self) -> None:
+        try:
+            self._scheduler.tick(monotonic())
+        finally:
+            self._set_alarm(self._scheduler.wake_at)
+
+    def _sweep(self) -> None:
+        interval = max(_SHORTEST_SWEEP, len(self.watched) * _SWEEP_PER_ITEM)
+        self._sweep_timer = self._loop.call_later(interval, self._sweep)
+        now = monotonic()
+        for item in [item for item in self.watched if item.deadline <= now]:
+            if (
+                item in self.watched and item.deadline <= now
+            ):  # An earlier expiry may have ended it.
+                item.expire()

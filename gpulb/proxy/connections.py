@@ -1,0 +1,96 @@
+"""Opens connections to backends, and keeps idle ones for a moment."""
+
+import asyncio
+import errno
+import os
+import socket
+import ssl
+from time import monotonic
+from urllib.parse import urlsplit
+
+from gpulb.core.config import Config
+from gpulb.proxy.clock import Clock
+from gpulb.proxy.upstream import Upstream
+
+IDLE_SECONDS = 3.0  # Engines close theirs at 5 s.
+MOST_IDLE = 256  # For each backend. Busy connections have no cap.
+# A host that vanishes sends no reset; the kernel finds out in about 20 s.
+_KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 3, "TCP_KEEPCNT": 3}
+
+
+class Origin:
+    """One backend's address and idle connections."""
+
+    def __init__(self, url: str, clock: Clock) -> None:
+        parts = urlsplit(url)
+        self.secure = parts.scheme == "https"
+        self.host_line = f"host: {parts.netloc}\r\n".encode()
+        self.path_prefix = parts.path.encode()
+        self._address = (parts.hostname or "", parts.port or (443 if self.secure else 80))
+        self._clock = clock
+        self._idle: dict[Upstream, None] = {}
+
+    def take_idle(self) -> Upstream | None:
+        while self._idle:
+            connection, _ = self._idle.popitem()  # The newest, so that spare ones expire.
+            self._clock.watched.discard(connection)
+            if not connection.transport.is_closing():
+                return connection
+        return None
+
+    async def connect(self, tls: ssl.SSLContext) -> Upstream:
+        transport, connection = await asyncio.get_running_loop().create_connection(
+            lambda: Upstream(self._keep, self._forget),
+            *self._address,
+            ssl=tls if self.secure else None,
+        )
+        if transport.is_closing():
+            raise ConnectionResetError("the connection was closed at once")
+        sock = transport.get_extra_info("socket")
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for option, value in _KEEPALIVE.items():
+            if hasattr(socket, option):
+                sock.setsockopt(socket.IPPROTO_TCP, getattr(socket, option), value)
+        return connection
+
+    def close_idle(self) -> None:
+        while connection := self.take_idle():
+            connection.close()
+
+    def _keep(self, connection: Upstream) -> None:
+        if len(self._idle) >= MOST_IDLE:
+            connection.close()
+            return
+        connection.deadline = monotonic() + IDLE_SECONDS
+        self._idle[connection] = None
+        self._clock.watched.add(connection)
+
+    def _forget(self, connection: Upstream) -> None:
+        self._idle.pop(connection, None)
+        self._clock.watched.discard(connection)
+
+
+def backend_tls(config: Config) -> ssl.SSLContext:
+    """Trusts the system's authorities, and `backend_ca` besides. Raises OSError."""
+    context = ssl.create_default_context()
+    if config.backend_ca:
+        context.load_verify_locations(config.backend_ca)
+        # Home-made authorities often lack extensions that Python 3.13 began to demand.
+        context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    return context
+
+
+def is_our_own_shortage(error: OSError) -> bool:
+    """Whether a connection failed for a reason that says nothing of the backend."""
+    return error.errno in (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
+
+
+def describe(error: OSError) -> str:
+    """A connection error in a few words."""
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return f"its certificate is not trusted ({error.verify_message})"
+    if isinstance(error, ssl.SSLError):
+        return f"TLS failed ({error.reason})"
+    if error.errno and error.errno > 0:
+        return os.strerror(error.errno).lower()
+    return (error.strerror or str(error) or "timed out").lower()

@@ -1,0 +1,191 @@
+"""The client port: decides who answers each request, and with whose key."""
+
+import asyncio
+import logging
+import random
+import re
+from time import monotonic
+
+from gpulb.core.refusal import (
+    INTERNAL_ERROR,
+    UNKNOWN_MODEL,
+    UNKNOWN_ROUTE,
+    Refusal,
+    RefusedError,
+    bad_request,
+)
+from gpulb.core.watcher import Finished
+from gpulb.proxy.client import ClientConnection
+from gpulb.proxy.client_reply import ClientReply
+from gpulb.proxy.cors import Cors
+from gpulb.proxy.exchange import Exchange
+from gpulb.proxy.hints import Hints
+from gpulb.proxy.incoming import Incoming
+from gpulb.proxy.keys import Keys
+from gpulb.proxy.local import LocalRoute, LocalRoutes, Page
+from gpulb.proxy.outbound import Outbound
+from gpulb.proxy.site import Site
+from gpulb.wire.call import Call, read_call
+from gpulb.wire.errors import error_reply
+from gpulb.wire.http import CREDENTIALS, JSON_TYPE, NOT_FORWARDED, forwarded_headers, tokens
+from gpulb.wire.routes import Api, Matched
+
+log = logging.getLogger(__name__)
+
+_USABLE_ID = re.compile(rb"[\w.:=+-]{1,128}").fullmatch
+_PREFLIGHT = LocalRoute("preflight", lambda _: (204, b"", b""), needs_key=False)
+_REWRITTEN = NOT_FORWARDED | CREDENTIALS | {b"content-type"}
+
+
+class Gateway:
+    def __init__(self, site: Site) -> None:
+        self.site = site
+        self.local = LocalRoutes(site.scheduler)
+        self._connections: set[ClientConnection] = set()
+        self._idle_limit: float | None = None
+        self._all_closed = asyncio.Event()
+        self._ids = random.Random()
+        self.reconfigure()
+
+    def reconfigure(self) -> None:
+        config = self.site.config
+        self._keys = None if config.tenants is None else Keys(config.tenants)
+        self._cors = config.cors and Cors(config.cors)
+        self._hints = Hints()
+
+    def new_connection(self) -> ClientConnection:
+        return ClientConnection(self)
+
+    def connected(self, connection: ClientConnection) -> None:
+        self._connections.add(connection)
+        self.site.clock.watched.add(connection)
+        if self._idle_limit is not None:
+            connection.retire(self._idle_limit)
+
+    def disconnected(self, connection: ClientConnection) -> None:
+        self._connections.discard(connection)
+        self.site.clock.watched.discard(connection)
+        if not self._connections:
+            self._all_closed.set()
+
+    async def retire(self, idle_limit: float) -> None:
+        """Return once every connection has had its last reply, or was idle this long."""
+        self._idle_limit = idle_limit
+        for connection in self._connections:
+            connection.retire(idle_limit)
+        while self._connections:
+            self._all_closed.clear()
+            await self._all_closed.wait()
+
+    def interrupt(self) -> None:
+        for connection in list(self._connections):
+            connection.interrupt()
+
+    def admit(self, request: Incoming) -> None:
+        """Judge a request by its head, so that a refused one never has its body kept."""
+        try:
+            self._find_route(request)
+            if self._keys and (request.local is None or request.local.needs_key):
+                request.tenant = self._keys.tenant_of(request.fields)
+        except RefusedError as error:
+            request.refusal = error.refusal
+
+    def handle(self, request: Incoming, body: bytes, reply: ClientReply) -> None:
+        request_id = request.fields.get(b"x-request-id")
+        if request_id is None or not _USABLE_ID(request_id):
+            request_id = b"%032x" % self._ids.getrandbits(128)  # A counter would show the traffic.
+        reply.own_headers = b"x-request-id: %b\r\n" % request_id
+        if self._cors:
+            reply.own_headers += self._cors.headers_for(request.fields)
+        record = Finished(request_id.decode(), _label(request), request.client, request.started_at)
+        try:
+            if request.refusal:
+                self._refuse(request.refusal, reply, record)
+            elif request.local:
+                self._answer(request.local.answer(request), "ok", reply, record)
+            elif request.matched:
+                self._forward(request, request.matched, body, reply, record)
+        except RefusedError as error:
+            self._refuse(error.refusal, reply, record)
+        except Exception:
+            if reply.source or reply.status:
+                raise  # The connection is aborted, which releases the ticket.
+            log.exception("request %s failed", record.id)
+            self._refuse(INTERNAL_ERROR, reply, record)
+
+    def _find_route(self, request: Incoming) -> None:
+        method = request.method
+        if method == b"OPTIONS" and self._cors:
+            request.local = _PREFLIGHT
+            return
+        if method in (b"GET", b"HEAD") and (local := self.local.find(request.path)):
+            request.local = local
+            return
+        request.matched = matched = self.site.routes.match(request.path)
+        if matched is None:
+            self._hints.unknown_route(request.path)
+            raise RefusedError(UNKNOWN_ROUTE)
+        if method not in matched.rule.methods:
+            raise bad_request("wrong_method", "This path does not take that method.", 405)
+        encoding = request.fields.get(b"content-encoding")
+        if encoding and encoding.lower() != b"identity" and matched.rule.api is not Api.OPAQUE:
+            raise bad_request("compressed_body", "Send this path's body uncompressed.", 415)
+
+    def _forward(
+        self, request: Incoming, matched: Matched, body: bytes, reply: ClientReply, record: Finished
+    ) -> None:
+        site, tenant = self.site, request.tenant
+        content_type = request.fields.get(b"content-type", b"")
+        call = read_call(
+            matched,
+            request.method,
+            request.target,
+            content_type,
+            body,
+            seed=site.seed_of(tenant),
+            need_usage=site.needs_usage(tenant),
+        )
+        call.request.tenant = tenant
+        headers = _backend_headers(request, call, content_type, reply.connection.is_secure)
+        credentials = b"" if self._keys else _credentials(request)
+        tunnel = reply.connection if request.is_websocket else None
+        Exchange(site, Outbound(call, headers, credentials), reply, record, tunnel).start()
+        if record.result == UNKNOWN_MODEL.code and call.model and not call.request.model:
+            self._hints.unknown_model(call.model, site.scheduler.router.catalog)
+
+    def _refuse(self, refusal: Refusal, reply: ClientReply, record: Finished) -> None:
+        self._answer(error_reply(refusal), refusal.code, reply, record)
+
+    def _answer(self, page: Page, result: str, reply: ClientReply, record: Finished) -> None:
+        record.status, record.result, record.ended_at = page[0], result, monotonic()
+        self.site.record(record)
+        reply.send(*page)
+
+
+def _label(request: Incoming) -> str:
+    if request.matched:
+        return request.matched.rule.endpoint.path
+    return request.local.label if request.local else "other"
+
+
+def _credentials(request: Incoming) -> bytes:
+    fields = request.fields
+    return b"".join([b"%b: %b\r\n" % (n, fields[n]) for n in CREDENTIALS if n in fields])
+
+
+def _backend_headers(request: Incoming, call: Call, content_type: bytes, is_secure: bool) -> bytes:
+    fields, dropped = request.fields, _REWRITTEN
+    if (hop_by_hop := fields.get(b"connection", b"keep-alive")) != b"keep-alive":
+        dropped = dropped.union(tokens(hop_by_hop))
+    lines = forwarded_headers(request.headers, dropped)
+    if call.api is not Api.OPAQUE and not content_type.startswith(b"application/json"):
+        lines += JSON_TYPE  # `curl -d` calls JSON a form, which vLLM refuses.
+    elif content_type:
+        lines += b"content-type: %b\r\n" % content_type
+    earlier_hops = fields[b"x-forwarded-for"] + b", " if b"x-forwarded-for" in fields else b""
+    lines += b"x-forwarded-for: %b%b\r\n" % (earlier_hops, request.client.encode())
+    if b"x-forwarded-proto" not in fields:
+        lines += b"x-forwarded-proto: https\r\n" if is_secure else b"x-forwarded-proto: http\r\n"
+    if request.is_websocket:
+        lines += b"connection: upgrade\r\nupgrade: websocket\r\n"
+    return lines

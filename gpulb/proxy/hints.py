@@ -1,0 +1,38 @@
+"""Tells the admin, once, which config line would serve a request that got 404."""
+
+import json
+import logging
+
+from gpulb.core.catalog import Catalog
+
+log = logging.getLogger(__name__)
+
+MOST_HINTS = 100  # Of each kind: clients choose this text, so they could otherwise flood the log.
+_LONGEST_QUOTE = 120
+
+
+class Hints:
+    def __init__(self) -> None:
+        self._paths: set[str] = set()
+        self._models: set[str] = set()
+
+    def unknown_route(self, path: str) -> None:
+        if quoted := _first_time(path, self._paths):
+            line = f"pools: {{default: {{routes: [{quoted}]}}}}"
+            log.info("404 for the path %s. If clients should reach it, add `%s`", quoted, line)
+
+    def unknown_model(self, model: str, catalog: Catalog) -> None:
+        if quoted := _first_time(model, self._models):
+            listing = catalog.listing()
+            example, [(backend, _), *_] = next(iter(listing.items()))
+            line = f"pools: {{{backend.pool}: {{aliases: {{{quoted}: {json.dumps(example)}}}}}}}"
+            known = ", ".join(list(listing)[:10])
+            log.info("404 for the model %s (known: %s). To serve it, add `%s`", quoted, known, line)
+
+
+def _first_time(text: str, seen: set[str]) -> str | None:
+    quoted = json.dumps(text[:_LONGEST_QUOTE])
+    if quoted in seen or len(seen) >= MOST_HINTS:
+        return None
+    seen.add(quoted)
+    return quoted

@@ -1,0 +1,67 @@
+"""One request as it arrives from a client."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from gpulb.core.refusal import Refusal, bad_request
+from gpulb.wire.http import Headers, tokens
+from gpulb.wire.routes import Matched
+
+if TYPE_CHECKING:
+    from gpulb.proxy.local import LocalRoute
+
+
+@dataclass(slots=True, eq=False)
+class Incoming:
+    client: str  # Its IP address.
+    started_at: float
+    method: bytes = b""
+    target: bytes = b""
+    path: str = ""
+    headers: Headers = field(default_factory=list)
+    fields: dict[bytes, bytes] = field(default_factory=dict)
+    is_http11: bool = True
+    keep_alive: bool = False
+    is_websocket: bool = False
+    length: int | None = 0  # As declared. None if chunked.
+    pieces: list[bytes] = field(default_factory=list)
+    received: int = 0
+
+    # The Gateway decides these from the head alone, before any body is kept.
+    refusal: Refusal | None = None
+    matched: Matched | None = None
+    local: LocalRoute | None = None
+    tenant: str | None = None
+
+    def read_head(self, version: str) -> None:
+        """Check what the parser lets through. Raises RefusedError."""
+        self.fields = fields = dict(self.headers)
+        self.is_http11 = version == "1.1"
+        if not self.is_http11 and version != "1.0":
+            raise bad_request("bad_http", "Only HTTP/1.0 and HTTP/1.1 are served.", 505)
+        if self.is_http11 and b"host" not in fields:
+            raise bad_request("bad_http", "The Host header is missing.")
+        if len(fields) < len(self.headers):
+            self._check_repeats()
+        if b"transfer-encoding" in fields:
+            if tokens(fields[b"transfer-encoding"]) != [b"chunked"] or not self.is_http11:
+                raise bad_request("bad_http", "The only Transfer-Encoding served is chunked.")
+            self.length = None
+        elif b"content-length" in fields:
+            self.length = int(fields[b"content-length"].strip().lstrip(b"0") or 0)
+        if not self.target.startswith(b"/"):
+            self.target = b"/" + self.target.partition(b"://")[2].partition(b"/")[2]
+        self.path = self.target.partition(b"?")[0].decode("latin-1")
+
+    def _check_repeats(self) -> None:
+        names = [name for name, _ in self.headers]
+        for name in (b"host", b"transfer-encoding", b"content-type"):
+            if names.count(name) > 1:
+                raise bad_request("bad_http", f"The {name.decode()} header is repeated.")
+
+    def head_without_upgrade(self) -> bytes:
+        lines = [b"%b: %b\r\n" % header for header in self.headers if header[0] != b"upgrade"]
+        version = b"1.1" if self.is_http11 else b"1.0"
+        return b"%b %b HTTP/%b\r\n%b\r\n" % (self.method, self.target, version, b"".join(lines))

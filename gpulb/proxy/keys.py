@@ -1,0 +1,31 @@
+"""Whose API key a request carries."""
+
+import hashlib
+import time
+from collections.abc import Iterable, Mapping
+
+from gpulb.core.config import TenantConfig
+from gpulb.core.refusal import bad_request
+
+
+def hash_key(key: bytes) -> str:
+    return f"sha256:{hashlib.sha256(key).hexdigest()}"
+
+
+class Keys:
+    """Looks keys up by hash, so the time that it takes says nothing of a valid key's text."""
+
+    def __init__(self, tenants: Iterable[TenantConfig]) -> None:
+        self._owners = {key.hash: (t.name, key.expires) for t in tenants for key in t.keys}
+
+    def tenant_of(self, headers: Mapping[bytes, bytes]) -> str:
+        """Raises RefusedError."""
+        scheme, _, bearer = headers.get(b"authorization", b"").partition(b" ")
+        offered = (bearer if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b""))
+        problem = "No API key was sent. Use `Authorization: Bearer KEY` or `x-api-key: KEY`."
+        for key in filter(None, map(bytes.strip, offered)):
+            tenant, expires = self._owners.get(hash_key(key), (None, None))
+            if tenant and (expires is None or time.time() < expires.timestamp()):
+                return tenant
+            problem = "The API key has expired." if tenant else "The API key is not valid."
+        raise bad_request("invalid_api_key", problem, 401)

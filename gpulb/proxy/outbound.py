@@ -1,0 +1,49 @@
+"""A client's request, as one particular backend must receive it."""
+
+from gpulb.core.backend import Backend
+from gpulb.core.config import Config
+from gpulb.core.engine import Engine, Model, model_key
+from gpulb.proxy.connections import Origin
+from gpulb.wire.call import Call
+
+_IGNORE_CACHE_SALT = (Engine.LLAMA_CPP, Engine.OLLAMA, Engine.TGI, Engine.TEI, Engine.TRITON)
+
+
+class Outbound:
+    """`headers` and `credentials` are whole lines. A backend's own key replaces the latter."""
+
+    __slots__ = ("call", "credentials", "headers")
+
+    def __init__(self, call: Call, headers: bytes, credentials: bytes = b"") -> None:
+        self.call = call
+        self.headers = headers
+        self.credentials = credentials
+
+    def message(
+        self, body: bytes, backend: Backend, origin: Origin, model: Model | None, config: Config
+    ) -> tuple[bytes, bytes]:
+        """The head and the body. `model` is the backend's entry for the one that was asked for."""
+        call, target = self.call, self.call.target
+        if model and call.model and not _answers_to(backend, model, call.model):
+            target, body = call.renamed(body, model.name)
+        is_salted = call.request.tenant and config.pool(backend.pool).isolate_caches
+        if is_salted and call.request.generates and backend.info.engine not in _IGNORE_CACHE_SALT:
+            body = call.salted(body)
+        key = backend.config.api_key
+        has_length = body or call.method in (b"POST", b"PUT", b"PATCH")
+        head = b"%b %b%b HTTP/1.1\r\n%b%b%b%b\r\n" % (
+            call.method,
+            origin.path_prefix,
+            target,
+            origin.host_line,
+            self.headers,
+            b"authorization: Bearer %b\r\n" % key.encode() if key else self.credentials,
+            b"content-length: %d\r\n" % len(body) if has_length else b"",
+        )
+        return head, body
+
+
+def _answers_to(backend: Backend, model: Model, name: str) -> bool:
+    if name == model.name:
+        return True
+    return backend.info.engine is Engine.OLLAMA and model_key(name) == model_key(model.name)

@@ -1,0 +1,169 @@
+"""Turns a client's bytes into whole requests, within the limits."""
+
+from collections import deque
+from collections.abc import Callable
+from time import monotonic
+
+import httptools
+
+from gpulb.core.refusal import NO_CAPACITY, Refusal, RefusedError, bad_request
+from gpulb.proxy.incoming import Incoming
+from gpulb.proxy.site import Site
+from gpulb.wire.http import LARGEST_HEAD
+
+MOST_HEADERS = 256
+_LARGEST_SKIPPED_BODY = 1024**2  # Reading past a refused request's body saves the connection.
+_HEAD_TOO_LARGE = Refusal(
+    431, "headers_too_large", f"The headers exceed 64 KB or {MOST_HEADERS} lines."
+)
+
+
+class RequestReader:
+    """A request that breaks the rules is queued with its refusal, and nothing is read after it."""
+
+    __slots__ = (
+        "_admit",
+        "_client",
+        "_head_size",
+        "_parser",
+        "_site",
+        "_unparsed",
+        "after_upgrade",
+        "current",
+        "in_body",
+        "owes_continue",
+        "ready",
+    )
+
+    def __init__(self, site: Site, admit: Callable[[Incoming], None], client: str) -> None:
+        self.ready: deque[Incoming] = deque()
+        self.current: Incoming | None = None  # Begun, but not yet whole.
+        self.in_body = False
+        self.owes_continue = False
+        self.after_upgrade = b""
+        self._site = site
+        self._admit = admit
+        self._client = client
+        self._parser: httptools.HttpRequestParser | None = httptools.HttpRequestParser(self)
+        self._head_size = 0
+        self._unparsed = 0  # Bytes since the last progress. The parser has no limit of its own.
+
+    @property
+    def is_open(self) -> bool:
+        return self._parser is not None
+
+    def feed(self, data: bytes) -> None:
+        while self._parser and data:
+            self._unparsed += len(data)
+            try:
+                self._parser.feed_data(data)
+                data = b""
+            except httptools.HttpParserUpgrade as upgrade:
+                data = self._upgrade(data[upgrade.args[0] :])
+            except httptools.HttpParserCallbackError as error:
+                if not isinstance(error.__context__, RefusedError):
+                    raise
+                self.refuse(error.__context__.refusal)
+            except httptools.HttpParserError as error:
+                self.refuse(Refusal(400, "bad_http", f"The request is not valid HTTP: {error}."))
+        if self._parser and self._unparsed > LARGEST_HEAD:
+            self.refuse(_HEAD_TOO_LARGE)
+
+    def refuse(self, refusal: Refusal) -> None:
+        request = self.current or Incoming(self._client, monotonic())
+        self.take_body(request)
+        request.refusal, request.keep_alive = refusal, False
+        self.ready.append(request)
+        self._stop()
+
+    def close(self) -> None:
+        for request in filter(None, [*self.ready, self.current]):
+            self.take_body(request)
+        self.ready.clear()
+        self._stop()
+
+    def take_body(self, request: Incoming) -> bytes:
+        body = b"".join(request.pieces)
+        request.pieces.clear()
+        self._site.buffered -= len(body)
+        return body
+
+    def _stop(self) -> None:
+        self._parser = self.current = None
+        self.in_body = self.owes_continue = False
+
+    def _upgrade(self, rest: bytes) -> bytes:
+        """The parser skips the body of any request with an Upgrade header, such as Java's h2c."""
+        request = self.ready[-1]
+        if request.is_websocket or request.method == b"CONNECT":
+            request.keep_alive, self.after_upgrade = False, rest
+            self._stop()
+            return b""
+        self._parser = httptools.HttpRequestParser(self)
+        return self.ready.pop().head_without_upgrade() + rest
+
+    def on_message_begin(self) -> None:
+        self.current = Incoming(self._client, monotonic())
+        self._head_size = 0
+
+    def on_url(self, piece: bytes) -> None:
+        assert self.current is not None
+        self.current.target += piece
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        assert self.current is not None
+        if not self.in_body:  # Trailers are dropped.
+            self._head_size += len(name) + len(value)
+            self.current.headers.append((name.lower(), value))
+
+    def on_headers_complete(self) -> None:
+        request, parser = self.current, self._parser
+        assert request is not None and parser is not None
+        self.in_body, self._unparsed = True, 0
+        request.method = parser.get_method()
+        size = self._head_size + len(request.target)
+        if size > LARGEST_HEAD or len(request.headers) > MOST_HEADERS:
+            raise RefusedError(_HEAD_TOO_LARGE)
+        request.keep_alive = parser.should_keep_alive()
+        request.read_head(parser.get_http_version())
+        if parser.should_upgrade():
+            protocol = request.fields.get(b"upgrade", b"").lower()
+            request.is_websocket = protocol == b"websocket" and request.method == b"GET"
+        self._admit(request)
+        if request.length != 0:
+            self._expect_body(request)
+
+    def _expect_body(self, request: Incoming) -> None:
+        waits = request.is_http11 and request.fields.get(b"expect", b"").lower() == b"100-continue"
+        if request.refusal is None:
+            self._check_room(request.length or 0, request.length or 0)
+            self.owes_continue = waits
+        elif waits or request.length is None or request.length > _LARGEST_SKIPPED_BODY:
+            raise RefusedError(request.refusal)
+
+    def on_body(self, piece: bytes) -> None:
+        request = self.current
+        assert request is not None
+        self._unparsed = 0
+        request.received += len(piece)
+        if request.refusal is None:
+            self._check_room(request.received, len(piece))
+            self._site.buffered += len(piece)
+            if request.pieces and len(request.pieces[-1]) < 1024:  # Or each byte could cost 40.
+                request.pieces[-1] += piece
+            else:
+                request.pieces.append(piece)
+
+    def on_message_complete(self) -> None:
+        assert self.current is not None
+        self.ready.append(self.current)
+        self.current = None
+        self.in_body = self.owes_continue = False
+        self._unparsed = 0
+
+    def _check_room(self, size: int, more: int) -> None:
+        limits = self._site.config.limits
+        if size > limits.body:
+            raise bad_request("too_large", f"The body exceeds {limits.body} bytes.", 413)
+        if self._site.buffered + more > limits.buffered:
+            raise RefusedError(NO_CAPACITY)

@@ -1,0 +1,180 @@
+"""One HTTP/1.1 connection to a backend."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable
+from typing import Protocol, cast
+
+import httptools
+
+from gpulb.wire.http import LARGEST_HEAD, Headers
+
+
+class Receiver(Protocol):
+    def head_received(self, status: int, headers: Headers) -> None: ...
+
+    def body_received(self, data: bytes, ended: bool) -> None:
+        """Called once a read. If `ended`, the connection is already given up."""
+
+    def connection_broke(self) -> None: ...
+
+
+class Upstream(asyncio.Protocol):
+    """Parser callbacks only take notes. The receiver is called after the parser has returned."""
+
+    __slots__ = (
+        "_bodiless",
+        "_complete",
+        "_head",
+        "_headers",
+        "_in_body",
+        "_parser",
+        "_pieces",
+        "_reusable",
+        "_unparsed",
+        "_until_close",
+        "deadline",
+        "heard",
+        "on_body",
+        "on_idle",
+        "on_lost",
+        "on_writable",
+        "receiver",
+        "transport",
+        "uses",
+    )
+
+    transport: asyncio.Transport
+
+    def __init__(
+        self, on_idle: Callable[[Upstream], None], on_lost: Callable[[Upstream], None]
+    ) -> None:
+        self.on_idle = on_idle
+        self.on_lost = on_lost
+        self.on_writable: Callable[[bool], None] | None = None
+        self.receiver: Receiver | None = None
+        self.uses = 0
+        self.heard = False  # Whether any byte of the present reply has arrived.
+        self.deadline = 0.0
+        self._pieces: list[bytes] = []
+        self.on_body = self._pieces.append  # The parser then runs no Python for a body.
+        self._parser: httptools.HttpResponseParser | None = httptools.HttpResponseParser(self)
+        self._headers: Headers = []
+        self._head: tuple[int, Headers] | None = None
+        self._unparsed = 0
+        self._bodiless = self._complete = self._in_body = False
+        self._reusable = self._until_close = False
+
+    def send(self, receiver: Receiver, head: bytes, body: bytes) -> None:
+        self.receiver = receiver
+        self.uses += 1
+        self.heard = self._complete = self._in_body = self._until_close = False
+        self._bodiless = head.startswith(b"HEAD ")
+        self.transport.writelines((head, body))
+
+    def close(self) -> None:
+        """At once, which tells the engine to stop working."""
+        self.receiver = None
+        self.transport.abort()
+
+    expire = close
+
+    def do_not_reuse(self) -> None:
+        self._reusable = False
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.Transport, transport)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        receiver, self.receiver = self.receiver, None
+        self._parser = self.on_writable = None  # They refer back to us; free all without the GC.
+        self.on_lost(self)
+        if receiver and self._until_close and exc is None:
+            receiver.body_received(b"", True)
+        elif receiver:
+            receiver.connection_broke()
+
+    def pause_writing(self) -> None:
+        if self.on_writable:
+            self.on_writable(False)
+
+    def resume_writing(self) -> None:
+        if self.on_writable:
+            self.on_writable(True)
+
+    def data_received(self, data: bytes) -> None:
+        receiver, pieces = self.receiver, self._pieces
+        if receiver is None:  # Nobody asked.
+            self.close()
+            return
+        self.heard = True
+        broken = False
+        if self._parser is None:
+            pieces.append(data)
+        else:
+            try:
+                self._parser.feed_data(data)
+            except httptools.HttpParserUpgrade as upgrade:
+                self._parser, self._complete, self._until_close = None, False, True
+                pieces.append(data[upgrade.args[0] :])
+            except httptools.HttpParserError:
+                self._reusable, broken = False, not self._complete
+
+        if pieces or self._head or self._complete:
+            self._deliver(receiver)
+        else:
+            self._unparsed += len(data)
+        if (broken or self._unparsed > LARGEST_HEAD) and self.receiver is receiver:
+            self.close()
+            receiver.connection_broke()
+
+    def _deliver(self, receiver: Receiver) -> None:
+        body = b"".join(self._pieces)
+        self._pieces.clear()
+        self._unparsed = 0
+        if self._head:
+            head, self._head = self._head, None
+            receiver.head_received(*head)
+            if self.receiver is not receiver:
+                return
+        ended = self._complete
+        if ended:
+            self._give_up()
+        if body or ended:
+            receiver.body_received(b"" if self._bodiless else body, ended)
+
+    def _give_up(self) -> None:
+        # An engine may answer before it has read the request, whose rest would then go astray.
+        if self._reusable and not self.transport.get_write_buffer_size():
+            self.receiver = None
+            self.transport.resume_reading()
+            self.on_idle(self)
+        else:
+            self.close()
+
+    def on_message_begin(self) -> None:
+        if self._complete:
+            raise ValueError("a second reply to one request")
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        if not self._in_body:  # Trailers are dropped.
+            self._headers.append((name.lower(), value))
+
+    def on_headers_complete(self) -> None:
+        assert self._parser is not None
+        status, headers, self._headers = self._parser.get_status_code(), self._headers, []
+        if status < 200 and status != 101:
+            return
+        self._head, self._in_body = (status, headers), True
+        # The parser would wait for a HEAD reply's body, so it cannot be used again.
+        self._complete = self._bodiless
+        self._reusable = self._parser.should_keep_alive() and not self._bodiless
+        if not self._reusable:
+            self._until_close = not any(
+                name == b"content-length" or (name == b"transfer-encoding" and b"chunked" in value)
+                for name, value in headers
+            )
+
+    def on_message_complete(self) -> None:
+        self._complete = self._in_body  # Not so after a 1xx.
