@@ -1,0 +1,101 @@
+"""The admin port's routes."""
+
+from collections.abc import Iterable
+from time import monotonic
+from typing import Protocol
+
+import orjson
+from aiohttp import web
+from prometheus_client import CollectorRegistry, generate_latest
+
+from gpulb.admin.guard import failure, guard
+from gpulb.config.load import ConfigError
+from gpulb.core.backend import Backend
+from gpulb.core.scheduler import Scheduler
+from gpulb.wire.jsonbody import Json
+
+OPERATOR = "operator"
+OPERATOR_REASON = "drained by an operator"
+_METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+
+class Controls(Protocol):
+    """The daemon, as the admin port sees it."""
+
+    scheduler: Scheduler
+    registry: CollectorRegistry
+
+    @property
+    def is_ready(self) -> bool: ...
+
+    @property
+    def is_handing_over(self) -> bool: ...
+
+    def status(self) -> Json: ...
+
+    async def reload(self) -> None:
+        """Raises ConfigError."""
+
+
+class AdminApi:
+    def __init__(self, daemon: Controls, more_routes: Iterable[web.AbstractRouteDef]) -> None:
+        self._daemon = daemon
+        self.app = web.Application(
+            middlewares=[guard(lambda: daemon.scheduler.config.admin.token)],
+            client_max_size=64 * 1024,
+        )
+        self.app.add_routes(
+            [
+                web.get("/healthz", self._healthz),
+                web.get("/readyz", self._readyz),
+                web.get("/metrics", self._metrics),
+                web.get("/api/status", self._status),
+                web.post("/api/reload", self._reload),
+                web.post("/api/backends/{name:.+}/{action:drain|undrain}", self._drain),
+                *more_routes,
+            ]
+        )
+
+    async def _healthz(self, request: web.Request) -> web.Response:
+        return web.Response(text="ok\n")
+
+    async def _readyz(self, request: web.Request) -> web.Response:
+        if self._daemon.is_ready:
+            return web.Response(text="ready\n")
+        return web.Response(status=503, text="not ready\n")
+
+    async def _metrics(self, request: web.Request) -> web.Response:
+        body = generate_latest(self._daemon.registry)
+        return web.Response(body=body, headers={"Content-Type": _METRICS_TYPE})
+
+    async def _status(self, request: web.Request) -> web.Response:
+        body = orjson.dumps(self._daemon.status())
+        return web.Response(body=body, content_type="application/json")
+
+    async def _reload(self, request: web.Request) -> web.Response:
+        try:
+            await self._daemon.reload()
+        except ConfigError as error:
+            return failure(400, str(error))
+        return web.json_response({"reloaded": True})
+
+    async def _drain(self, request: web.Request) -> web.Response:
+        scheduler, name = self._daemon.scheduler, request.match_info["name"]
+        if self._daemon.is_handing_over:  # The successor has its copy of the drains already.
+            return failure(503, "an upgrade is under way; try again", {"Retry-After": "1"})
+        backend = scheduler.backends.named(name)
+        if backend is None:
+            return failure(404, f"there is no backend named {name!r}")
+        if request.match_info["action"] == "drain":
+            scheduler.fleet.drain(backend, OPERATOR, OPERATOR_REASON, monotonic())
+        else:
+            self._undrain(backend)
+        state = {"name": name, "state": backend.state, "reason": backend.reason}
+        return web.json_response(state | {"in_flight": backend.in_flight})
+
+    def _undrain(self, backend: Backend) -> None:
+        fleet = self._daemon.scheduler.fleet
+        if not backend.gpus:  # What a vanished agent left behind. A live one will say it again.
+            backend.telemetry.forget_fault()
+            fleet.undrain(backend, "agent", monotonic())
+        fleet.undrain(backend, OPERATOR, monotonic())
