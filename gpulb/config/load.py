@@ -18,7 +18,7 @@ MOST_PROBLEMS_SHOWN = 10
 _NEVER_BLANK = {"backends", "tenants", "agents", "tls", "token", "keys", "models"}
 
 Schema = TypeVar("Schema", bound=BaseModel)
-Check = Callable[[Config], None]
+Check = Callable[[Config], object]
 
 
 class ConfigError(Exception):

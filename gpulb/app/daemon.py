@@ -1,0 +1,242 @@
+"""One running load balancer: start, reload, upgrade and stop."""
+
+import asyncio
+import contextlib
+import logging
+import os
+from collections.abc import Callable
+from time import monotonic
+
+from aiohttp import web
+from prometheus_client import CollectorRegistry, Gauge, ProcessCollector
+
+from gpulb import __version__, systemd
+from gpulb.admin.api import AdminApi
+from gpulb.admin.status import describe_status
+from gpulb.app.feature import Feature, Json
+from gpulb.app.features import build_features
+from gpulb.app.fleet_log import FleetLog
+from gpulb.app.listeners import Listeners
+from gpulb.app.pid_file import PidFile
+from gpulb.app.setup import ConfigSource, Setup, StartError, prepare
+from gpulb.app.upgrade import Predecessor, UpgradeError, start_successor
+from gpulb.config.load import ConfigError
+from gpulb.core.scheduler import Scheduler
+from gpulb.fleet.probes import Prober
+from gpulb.metrics.access_log import AccessLog
+from gpulb.metrics.state import StateCollector
+from gpulb.metrics.traffic import TrafficCollector
+from gpulb.proxy.gateway import Gateway
+from gpulb.proxy.site import Site
+
+log = logging.getLogger(__name__)
+
+FIRST_PROBES_TIMEOUT = 2.0
+# Closing an idle connection can cross a new request on it. Most clients drop theirs after 5 s.
+UPGRADE_IDLE_LIMIT = 6.0
+_LAST_WORDS_TIMEOUT = 1.0
+
+
+class Daemon:
+    """Use as `async with`. Building or entering one raises ConfigError or StartError."""
+
+    def __init__(self, source: ConfigSource) -> None:
+        self._source = source
+        config = source.load()
+        self._predecessor = Predecessor()
+        self._predecessor.ask_for_state()
+        self.listeners = Listeners(self._predecessor.state.get("listeners", {}))
+        self._setup = prepare(config, {}, self.listeners)
+
+        self.scheduler = Scheduler(config, self._setup.policies, monotonic())
+        self.scheduler.fleet.watchers.append(FleetLog())
+        self.site = Site(self.scheduler, self._setup.certificates.backends)
+        self._gateway = Gateway(self.site)
+        self._prober = Prober(self.scheduler)
+        self._access_log = AccessLog()
+        traffic = TrafficCollector(self.scheduler)
+        self.site.recorders += [traffic.record, self._access_log.record]
+        self._features, agents_app = build_features(self._gateway, traffic)
+        admin = AdminApi(self, [route for it in self._features for route in it.admin_routes()])
+        self._runners = {
+            name: web.AppRunner(app, access_log=None, shutdown_timeout=_LAST_WORDS_TIMEOUT)
+            for name, app in (("admin", admin.app), ("agents", agents_app))
+        }
+
+        self.registry = CollectorRegistry()
+        ProcessCollector(registry=self.registry)
+        of_features = [it for feature in self._features for it in feature.collectors()]
+        for collector in (traffic, StateCollector(self.site), self._access_log, *of_features):
+            self.registry.register(collector)
+        Gauge(
+            "gpulb_config_refused", "1 if the last reload was refused.", registry=self.registry
+        ).set_function(lambda: self._config_error is not None)
+
+        self._pid_file = PidFile()
+        self._tasks: list[asyncio.Task[None]] = []
+        self._one_change_at_a_time = asyncio.Lock()
+        self._config_error: str | None = None
+        self._is_retiring = False
+        self.is_handing_over = False
+
+    @property
+    def is_ready(self) -> bool:
+        return self.scheduler.can_serve and not self._gateway.local.is_closing
+
+    def status(self) -> Json:
+        status = describe_status(self.scheduler) | {"config_error": self._config_error}
+        for feature in self._features:
+            feature.extend_status(status)
+        return status
+
+    async def __aenter__(self) -> "Daemon":
+        try:
+            await self._start()
+        except BaseException:
+            await self.__aexit__()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.listeners.close()
+        self._gateway.interrupt()
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(self._gateway.retire(0), _LAST_WORDS_TIMEOUT)
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+        for runner in self._runners.values():
+            await runner.cleanup()
+        await self._prober.stop()
+        self.site.close_idle_connections()
+        self.site.clock.stop()
+        self._access_log.close()
+        self._pid_file.remove()
+
+    async def reload(self) -> None:
+        """Raises ConfigError, and then the old config stays whole."""
+        async with self._one_change_at_a_time:
+            if self._is_retiring:
+                raise ConfigError("this process is on its way out")
+            systemd.notify("RELOADING=1")
+            try:
+                await self._reload()
+            except (ConfigError, StartError) as error:
+                self._config_error = str(error)
+                for line in str(error).splitlines():
+                    log.error("reload refused, the old config stays: %s", line)
+                raise ConfigError(str(error)) from None
+            finally:
+                systemd.notify("READY=1")
+
+    async def upgrade(self) -> bool:
+        """Hand the sockets to a new process. If that fails, carry on and return False."""
+        async with self._one_change_at_a_time:
+            log.info("starting a new process on the same sockets")
+            descriptors = [number for _, number in self.listeners.for_successor().values()]
+            try:
+                successor = await start_successor(descriptors, self._hand_over)
+            except UpgradeError as error:
+                self.is_handing_over = False
+                log.error("the upgrade failed, and this process carries on: %s", error)
+                with contextlib.suppress(OSError):
+                    self._pid_file.write(self.scheduler.config.pid_file)
+                return False
+            self._is_retiring = True
+        self.listeners.close()
+        systemd.notify(f"MAINPID={successor}")
+        log.info("process %d has taken over", successor)
+        return True
+
+    async def drain(self) -> None:
+        """Stop accepting, and let open requests finish for up to `timeouts.shutdown`."""
+        self._is_retiring = True
+        if not self.is_handing_over:
+            self._gateway.local.is_closing = True
+            self.listeners.close("clients")
+            systemd.notify("STOPPING=1")
+        elif admin := self._runners["admin"].server:
+            admin.pre_shutdown()  # Or a kept-alive scrape would go on reading this process.
+        log.info("stopping; %d requests to finish", len(self.scheduler.tickets))
+        connections = self._gateway.retire(UPGRADE_IDLE_LIMIT if self.is_handing_over else 0)
+        features = [feature.retire() for feature in self._features]
+        try:
+            async with asyncio.timeout(self.scheduler.config.timeouts.shutdown):
+                await asyncio.gather(connections, *features)
+        except TimeoutError:
+            if self.scheduler.tickets:
+                log.warning("ending %d requests with an error", len(self.scheduler.tickets))
+
+    async def _start(self) -> None:
+        config, state = self._setup.config, self._predecessor.state
+        self._source.load([feature.check for feature in self._features])
+        self._access_log.write_to(self._setup.access_log)
+        for runner in self._runners.values():
+            await runner.setup()
+        for feature in self._features:
+            if feature.name in state.get("features", {}):
+                feature.take_over(state["features"][feature.name])
+        self._prober.start()
+        self._tasks = [asyncio.create_task(_keep_running(it)) for it in self._features]
+        if not state:
+            await self._prober.first_round(FIRST_PROBES_TIMEOUT)
+        self._write_pid_file(self._setup)
+        await self._listen(self._setup)
+        self._predecessor.release()
+        systemd.notify("READY=1")
+        places = ", ".join(f"{name} on {it.url}" for name, it in self.listeners.open.items())
+        log.info("gpulb %s (pid %d) serves %s", __version__, os.getpid(), places)
+        if not self.scheduler.can_serve:
+            log.warning("no backend is ready; requests get 503 until one is")
+        log.info("policy %s, %d backends", config.policy, len(self.scheduler.backends))
+
+    async def _reload(self) -> None:
+        checks = [feature.check for feature in self._features]
+        config = await asyncio.to_thread(self._source.load, checks)
+        setup = prepare(config, self._setup.policies, self.listeners)
+        try:
+            self._write_pid_file(setup)
+        except StartError:
+            self.listeners.discard(setup.listeners)
+            if setup.access_log is not None:
+                os.close(setup.access_log)
+            raise
+        self._setup, self._config_error = setup, None
+        self.scheduler.configure(config, setup.policies, monotonic())
+        self.site.reconfigure(setup.certificates.backends)
+        self._gateway.reconfigure()
+        self._access_log.write_to(setup.access_log)
+        for feature in self._features:
+            feature.reconfigured()
+        await self._listen(setup)
+        log.info("reloaded: policy %s, %d backends", config.policy, len(self.scheduler.backends))
+
+    def _write_pid_file(self, setup: Setup) -> None:
+        try:
+            self._pid_file.write(setup.config.pid_file)
+        except OSError as error:
+            raise StartError(f"cannot write {setup.config.pid_file}: {error.strerror}") from None
+
+    async def _listen(self, setup: Setup) -> None:
+        protocols: dict[str, Callable[[], asyncio.BaseProtocol]] = {
+            name: runner.server for name, runner in self._runners.items() if runner.server
+        }
+        protocols["clients"] = self._gateway.new_connection
+        await self.listeners.commit(
+            setup.listeners, protocols, setup.certificates.listeners, setup.config.timeouts.client
+        )
+
+    def _hand_over(self) -> Json:
+        self.is_handing_over = True
+        features = {feature.name: feature.hand_over() for feature in self._features}
+        return {"listeners": self.listeners.for_successor(), "features": features}
+
+
+async def _keep_running(feature: Feature) -> None:
+    """A fault in background work must neither pass unseen nor stop the traffic."""
+    while True:
+        try:
+            return await feature.run()
+        except Exception:
+            log.exception("%s failed, and starts again", feature.name)
+            await asyncio.sleep(1)

@@ -1,0 +1,26 @@
+"""Logs what happens to backends."""
+
+import logging
+
+from gpulb.core.backend import Backend, State
+from gpulb.core.watcher import FleetWatcher
+
+log = logging.getLogger(__name__)
+
+_MODELS_SHOWN = 5
+
+
+class FleetLog(FleetWatcher):
+    def backend_added(self, backend: Backend) -> None:
+        log.info("backend %s joined pool %s (%s)", backend.name, backend.pool, backend.url)
+
+    def backend_removed(self, backend: Backend) -> None:
+        log.info("backend %s left, with %d requests to finish", backend.name, backend.in_flight)
+
+    def state_changed(self, backend: Backend) -> None:
+        if backend.state is State.READY:
+            models = ", ".join(list(backend.models)[:_MODELS_SHOWN]) or "no listed model"
+            log.info("backend %s is ready (%s; %s)", backend.name, backend.info.engine, models)
+        else:
+            level = logging.WARNING if backend.state is State.DOWN else logging.INFO
+            log.log(level, "backend %s is %s: %s", backend.name, backend.state, backend.reason)

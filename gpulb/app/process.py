@@ -1,0 +1,80 @@
+"""The daemon as a process: signals, limits and the event loop."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+import resource
+import signal
+
+import uvloop
+
+from gpulb import systemd
+from gpulb.app.daemon import Daemon
+from gpulb.app.setup import ConfigSource
+from gpulb.config.load import ConfigError
+
+log = logging.getLogger(__name__)
+
+_MOST_FILES = 1 << 20
+_STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT)
+
+
+def serve(source: ConfigSource) -> None:
+    """Run until stopped. Raises ConfigError or StartError."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):  # Each open request takes two.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard if hard > 0 else _MOST_FILES, hard))
+    uvloop.run(_serve(source))
+
+
+async def _serve(source: ConfigSource) -> None:
+    signals = _Signals()
+    watchdog = asyncio.create_task(systemd.feed_watchdog())
+    async with Daemon(source) as daemon:
+        # What exists now lives for ever, and requests free themselves: spare them both the GC.
+        gc.freeze()
+        gc.set_threshold(20_000, 20, 50)
+        await _obey(signals, daemon)
+        draining = asyncio.create_task(daemon.drain())
+        impatience = asyncio.create_task(signals.next_stop())
+        await asyncio.wait([draining, impatience], return_when=asyncio.FIRST_COMPLETED)
+        for task in (draining, impatience, watchdog):
+            task.cancel()
+    log.info("stopped")
+
+
+class _Signals:
+    """Those that arrive while another is being obeyed wait their turn, once each."""
+
+    def __init__(self) -> None:
+        self._pending: dict[int, None] = {}
+        self._arrived = asyncio.Event()
+        for number in (*_STOP_SIGNALS, signal.SIGHUP, signal.SIGUSR2):
+            asyncio.get_running_loop().add_signal_handler(number, self._note, number)
+
+    def _note(self, number: int) -> None:
+        self._pending[number] = None
+        self._arrived.set()
+
+    async def next(self) -> int:
+        while not self._pending:
+            self._arrived.clear()
+            await self._arrived.wait()
+        number = next(iter(self._pending))
+        del self._pending[number]
+        return number
+
+    async def next_stop(self) -> None:
+        while await self.next() not in _STOP_SIGNALS:
+            pass
+
+
+async def _obey(signals: _Signals, daemon: Daemon) -> None:
+    """Return when it is time to stop."""
+    while (number := await signals.next()) not in _STOP_SIGNALS:
+        if number == signal.SIGHUP:
+            with contextlib.suppress(ConfigError):  # It has been logged.
+                await daemon.reload()
+        elif await daemon.upgrade():
+            return
