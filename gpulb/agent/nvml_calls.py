@@ -49,6 +49,7 @@ class _Fields:
 
     def __init__(self) -> None:
         self.fault: str | None = None
+        self.last_error: int | None = None
 
     def get(self, *functions: str, of: tuple[Any, ...]) -> Any:
         """The answer of the first `nvmlDeviceGet…` function that has one, else None."""
@@ -60,7 +61,7 @@ class _Fields:
             except pynvml.NVMLError as error:
                 if error.value in _DRIVER_GONE:
                     raise
-                self.fault = _FAULTS.get(error.value)
+                self.last_error, self.fault = error.value, _FAULTS.get(error.value)
         return None
 
 
@@ -74,8 +75,10 @@ def _open(index: int) -> list[NvmlDevice]:
     handle = fields.get("HandleByIndex", of=(index,))
     uuid = None if handle is None else fields.get("UUID", of=(handle,))
     if uuid is None:
-        unnamed = NvmlDevice(f"{socket.gethostname()}:{index}", (str(index),), fault=fields.fault)
-        return [unnamed] if fields.fault else []
+        if fields.last_error == pynvml.NVML_ERROR_NO_PERMISSION:  # It is another job's.
+            return []
+        stand_in = f"{socket.gethostname()}:{index}"
+        return [NvmlDevice(stand_in, (str(index),), fault=fields.fault or LOST)]
     card = NvmlDevice(uuid, (str(index),), fields.get("Name", of=(handle,)), handle, handle)
     split = fields.get("MigMode", of=(handle,))
     return (list(_slices(card, index)) if split and split[0] else []) or [card]
@@ -103,6 +106,8 @@ def read(device: NvmlDevice) -> Gpu:
     if device.fault:
         return Gpu(device.uuid, device.name, fault=device.fault)
     fields, own, card = _Fields(), (device.handle,), (device.card,)
+    if fields.get("UUID", of=own) != device.uuid and not fields.fault:
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_UNINITIALIZED)  # The handle is out of date.
     busy = fields.get("UtilizationRates", of=own)
     memory = fields.get("MemoryInfo", of=own)
     heat = fields.get("TemperatureV", "Temperature", of=(*card, pynvml.NVML_TEMPERATURE_GPU))

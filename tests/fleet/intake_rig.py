@@ -1,9 +1,12 @@
 """The agents' feature on a real Scheduler and a real socket, with nothing else of the daemon."""
 
+import asyncio
 import itertools
 import time
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 
+from aiohttp.test_utils import TestServer
 from prometheus_client import CollectorRegistry
 
 from gpulb.app.agents import Agents
@@ -24,6 +27,23 @@ def report(url=URL, **fields):
     usual = {"version": VERSION, "agent": f"agent of {url}", "started_at": 1, "gpus": (SOUND,)}
     usual |= {"sequence": next(_sequence), "sent_at": time.time(), "backend": Registration(url)}
     return Report(**usual | fields)
+
+
+@asynccontextmanager
+async def running(work):
+    task = asyncio.create_task(work)
+    try:
+        yield task
+    finally:
+        task.cancel()
+        with suppress(asyncio.CancelledError):
+            await task
+
+
+async def until(condition, timeout=20):
+    async with asyncio.timeout(timeout):
+        while not condition():
+            await asyncio.sleep(0.01)
 
 
 class Rig:
@@ -47,6 +67,27 @@ class Rig:
         self.now += seconds
         self.scheduler.tick(self.now)
         self.agents.nodes.age(self.now)
+
+    @asynccontextmanager
+    async def serving(self, port=0):
+        """Take reports at `url`, in real time. Every backend passes its probes."""
+        async with TestServer(self.agents.web_app, port=port) as server:
+            self.url, self.port = f"http://127.0.0.1:{server.port}", server.port
+            async with running(self._keep_time()):
+                yield self
+
+    async def _keep_time(self):
+        while True:
+            self.wait(time.monotonic() - self.now)
+            for backend in self.scheduler.backends:
+                self.scheduler.fleet.probe_passed(backend, self.now)
+            await asyncio.sleep(0.02)
+
+    async def joined(self, url):
+        await until(
+            lambda: (backend := self.scheduler.backends.at(url)) and not backend.health.problem
+        )
+        return self.scheduler.backends.at(url)
 
     def status(self):
         status = {"backends": [{"name": backend.name} for backend in self.scheduler.backends]}

@@ -8,7 +8,9 @@ from uuid import UUID
 from tests.real import programs
 
 GIB = 1024**3
-NOT_SUPPORTED, DRIVER_NOT_LOADED, GPU_IS_LOST, HANG = "!3", "!9", "!15", "hang"
+NOT_SUPPORTED, NO_PERMISSION, DRIVER_NOT_LOADED = "!3", "!4", "!9"
+GPU_IS_LOST, RESET_REQUIRED, UNKNOWN_ERROR = "!15", "!16", "!999"
+HANG = "hang"
 _WHOLE_CARD = 0xFFFFFFFF
 _SOUND = {
     "name": "Fake H100",
