@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from gpulb.core.backend import Backend
 from gpulb.core.ticket import Attempt, Outcome
 from gpulb.policies.token_aware.cache import Cache
+from gpulb.policies.token_aware.memory import Memory
 from gpulb.policies.token_aware.peers import Peers
 from gpulb.policies.token_aware.queueing import Queueing
 from gpulb.policies.token_aware.speeds import Speeds
@@ -14,6 +15,10 @@ from gpulb.policies.token_aware.speeds import Speeds
 ATTENTION_TOKENS = 32_000  # How deep into a prompt a token costs twice as much as the first.
 REQUEST_TOKENS = 300  # What one more request adds to a decode step, besides its context.
 LONGEST_OVERRUN = 2.0
+STALL_FACTOR = 1.3
+STALL_STEPS=15
+REACH=1
+SATURATED=4.0
 _STEPS_TO_FIRST_TOKEN = 1.5
 _BATCHED_TOKENS = 4096
 _OPAQUE_MEMORY = 0.97
@@ -56,7 +61,8 @@ class Ledger:
         self.cache = Cache(backend)
         self.queueing = Queueing()
         self.context = 0.0  # Tokens that its requests hold.
-        self.ceiling = math.inf  # The `context` at which its KV memory is full.
+        self.memory = Memory()
+        self.room = math.inf
         self.free_at = 0.0  # When all prefill should be done.
         self.due_at = math.inf  # When the next first token should come.
         self.last_used = 0
@@ -66,7 +72,7 @@ class Ledger:
         self._area = self._area_at = 0.0
         self._opaque_sum = self._opaque_count = 0.0
         self._reading: object = None
-        self._held_sum = self._used_sum = 0.0
+        self._freed_at = -math.inf
 
     @property
     def prefill_seconds(self) -> float:
@@ -109,12 +115,18 @@ class Ledger:
             self.queueing.observe(seconds, flight.work, flight.ahead)
             batched = min((self._sent - flight.mark) / 2, _BATCHED_TOKENS)
             work = flight.ahead + flight.work + batched
+            if not self.memory.reported and self.queueing.seen:
+                self._judge_room(flight, seconds, work, attempt)
             self._observe(seconds, work, _STEPS_TO_FIRST_TOKEN, self.context - flight.context, now)
         flight.prefilled_at, flight.area = now, self._area
         self._prefilled_up_to(flight, now)
 
     def close(self, attempt: Attempt, flight: Flight, now: float) -> None:
         self._add_context(-flight.context, now)
+        self._freed_at = now
+        self.room = self.memory.ceiling
+        if self.queueing.seen:
+            self.room = min(self.room, SATURATED / self.peers.typical.context_cost)
         if attempt.outcome is Outcome.OK and not attempt.held_up:
             self._learn_from(attempt, flight, now)
         if not self.backend.in_flight:
@@ -122,6 +134,19 @@ class Ledger:
             self._awaited.clear()
         elif flight.prefilled_at is None:
             self._withdraw(flight, now)
+
+    def _judge_room(self, flight: Flight, seconds: float, work: float, attempt: Attempt) -> None:
+        rates = self.speeds.rates
+        step = rates.step * (1 + self.peers.typical.context_cost * self.context)
+        step /= self.backend.config.weight or 1
+        expected = work * self.prefill_seconds + 2 * step
+        held = self.context - sum(other.context for other in self._awaited if other.mark > flight.mark)
+        if seconds < STALL_FACTOR * expected + STALL_STEPS * step:
+            self.memory.fitted(held)
+        elif self._freed_at > attempt.started_at and seconds > (flight.ahead + prefill_work(attempt.request.prompt_tokens, 0)) * self.prefill_seconds * STALL_FACTOR:
+            self.memory.stalled(held)
+            if self.memory.ceiling < self.cache.reach and REACH:
+                self.cache.reach = self.memory.ceiling
 
     def _learn_from(self, attempt: Attempt, flight: Flight, now: float) -> None:
         request, usage = attempt.request, attempt.usage
@@ -195,10 +220,9 @@ class Ledger:
 
     def _read_telemetry(self) -> None:
         self._reading = load = self.backend.telemetry.load
-        if load is None or not load.kv_capacity:
-            return
-        self.cache.sized(load.kv_capacity)
-        # Requests that share a prefix share its memory, so more may fit than the capacity says.
-        self._held_sum = _CEILING_MEMORY * self._held_sum + self.context
-        self._used_sum = _CEILING_MEMORY * self._used_sum + (load.kv_used or 0.0)
-        self.ceiling = (self._held_sum + load.kv_capacity) / (self._used_sum + 1)
+        self.memory.read(load, self.context)
+        self.room = self.memory.ceiling
+        if self.queueing.seen:
+            self.room = min(self.room, SATURATED / self.peers.typical.context_cost)
+        if load and load.kv_capacity:
+            self.cache.sized(load.kv_capacity)

@@ -20,7 +20,9 @@ TIE = 1.03
 TIE_SECONDS = 0.003
 STAY = 1.3
 STAY_SECONDS = 0.05
-SIZE_DELAY = 20
+SIZE_DELAY = 100
+IMPATIENCE = 2
+REPRICE = 0.25
 _NEVER_PREFILLED = (Outcome.UNREACHABLE, Outcome.OVERLOADED, Outcome.REJECTED)
 
 
@@ -38,11 +40,19 @@ class TokenAware(Policy):
         self._offered_ledgers: list[Ledger] = []
         self._offered_set: frozenset[Backend] = frozenset()
         self._turn = 0
+        self._holds: dict[Request, tuple[Ledger, float]] = {}
         self._ask_again_at = 0.0
         self._doubt_at = 0.0
         self._prefill_seconds = 0.0
 
     def choose(self, request: Request, candidates: Sequence[Backend], now: float) -> Backend | None:
+        if self._holds and (hold := self._holds.get(request)):
+            ledger, until = hold
+            if now < until:
+                self._ask_again_at = min(until, opens_at(ledger, request, now))
+                if self._ask_again_at > now:
+                    return None
+            del self._holds[request]
         if candidates is not self._offered:
             self._offered, self._offered_set = candidates, frozenset()
             self._offered_ledgers = []
@@ -59,8 +69,16 @@ class TokenAware(Policy):
         costs = prices(match, ledgers, now)
         best = self._familiar(match, ledgers, costs) or self._cheapest(ledgers, costs)
         if request.generates and now < request.hold_until:
-            self._ask_again_at = opens_at(best, now)
+            self._ask_again_at = opens_at(best, request, now)
             if self._ask_again_at > now and not any(map(_has_free_slot, candidates)):
+                limit = costs[ledgers.index(best)] + IMPATIENCE * (now - request.arrived_at)
+                for cost, i in sorted((c, i) for i, c in enumerate(costs) if c <= limit):
+                    if opens_at(ledgers[i], request, now) <= now:
+                        return ledgers[i].backend
+                if len(self._holds) > 256:
+                    self._holds.clear()
+                if not best.backend.info.slots:
+                    self._holds[request] = best, min(now + REPRICE, request.hold_until)
                 return None
         return best.backend
 

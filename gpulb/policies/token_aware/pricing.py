@@ -11,13 +11,16 @@ from gpulb.policies.token_aware.ledger import (
 )
 
 PREFILL_WEIGHT = 3.0  # It delays this request and those that come next, and it evicts cache.
-DECODE_WEIGHT = 0.25  # A second spread over a reply hurts less than one before its first token.
+DECODE_WEIGHT = 0.03  # A second spread over a reply hurts less than one before its first token.
 STALL_WEIGHT = 0.25
 CROWD_WEIGHT = 0.25
 MODEL_LOAD_SECONDS = 10.0
-NEARLY_FULL = 0.85
-FULL_SECONDS = 20.0
+NEARLY_FULL = 0.7
+FULL_SECONDS = 1.5
+FULL_MULT=1.5
 OVERRUN_WEIGHT = 2.0
+WAIT_WEIGHT=1
+UNWAIT=.3
 
 
 def prices(match: Match, ledgers: Sequence[Ledger], now: float) -> list[float]:
@@ -40,13 +43,10 @@ def prices(match: Match, ledgers: Sequence[Ledger], now: float) -> list[float]:
         tokens = cached.get(ledger.cache, 0)
         work = prefill_work(prompt, tokens) if tokens > common else cold_work
         prefill = rates.prefill * work * (PREFILL_WEIGHT + STALL_WEIGHT * others)
-        decode = rates.step * output
-        decode *= DECODE_WEIGHT * (1 + context_cost * held) + (
-            CROWD_WEIGHT * context_cost * context * others
-        )
-        price += (prefill + decode) / backend.weight
-        if held > NEARLY_FULL * ledger.ceiling:
-            price += FULL_SECONDS * (held / ledger.ceiling - NEARLY_FULL)
+        decode = DECODE_WEIGHT * (1 + context_cost * held) + CROWD_WEIGHT * context_cost * context * others
+        price = (WAIT_WEIGHT if request.stream else UNWAIT) * price + (prefill + rates.step * output * decode) / backend.weight
+        if held > NEARLY_FULL * ledger.room:
+            price += (FULL_SECONDS + FULL_MULT * price) * (held / ledger.room - NEARLY_FULL)
         info = backend.info
         if info.slots and others >= info.slots:
             each = ledger.request_seconds or price
