@@ -1,0 +1,52 @@
+"""How many tokens of running requests one engine has room for."""
+
+import math
+from collections import deque
+
+from gpulb.core.telemetry import EngineLoad
+
+_READING_MEMORY = 0.98
+_STALLS_TO_BELIEVE = 3
+_DOUBLES_AFTER = 200  # Prompts that fit.
+
+
+class Memory:
+    """`ceiling` is in the proxy's own count of tokens, and infinite while nothing is known.
+
+    It comes from the engine's metrics. With none, it comes from the prompts that had to wait
+    until another request ended, and it creeps up again in case those were flukes.
+    """
+
+    __slots__ = ("_fitted", "_held", "_stalls", "_used", "ceiling", "reported")
+
+    def __init__(self) -> None:
+        self.ceiling = math.inf
+        self.reported = False
+        self._held = self._used = 0.0  # Fading sums of our count and of the engine's share.
+        self._stalls: deque[float] = deque(maxlen=_STALLS_TO_BELIEVE)
+        self._fitted = 0
+
+    def read(self, load: EngineLoad | None, held: float) -> None:
+        if load is None or not load.kv_capacity or load.kv_used is None:
+            if self.reported:
+                self.ceiling, self.reported = math.inf, False
+            return
+        self._held = _READING_MEMORY * self._held + held
+        self._used = _READING_MEMORY * self._used + load.kv_used
+        # Requests that share a prefix share its memory, so more may fit than the capacity says.
+        fitting = (self._held + load.kv_capacity) / (self._used + 1)
+        self.ceiling, self.reported = max(load.kv_capacity, fitting), True
+
+    def stalled(self, held: float) -> None:
+        """A prompt waited for room, and got it when requests held this much, itself included."""
+        self._stalls.append(held)
+        self._fitted = 0
+        if len(self._stalls) == _STALLS_TO_BELIEVE:
+            self.ceiling = max(self._stalls)
+
+    def fitted(self, held: float) -> None:
+        if self.ceiling < math.inf:
+            self._fitted += 1
+            if held > self._stalls[-1]:
+                self._stalls[-1] = held
+            self.ceiling = max(self._stalls) * (1 + (self._fitted / _DOUBLES_AFTER) ** 2)
