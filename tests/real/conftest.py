@@ -3,6 +3,13 @@ from contextlib import ExitStack
 import pytest
 
 from tests.real import engines
+from tests.real.clients import backend_states, eventually
+from tests.support.process import ServeProcess
+
+
+def pytest_configure(config):
+    # The openai SDK says this of text completions, which engines and their users still rely on.
+    config.addinivalue_line("filterwarnings", "ignore:deprecated$:DeprecationWarning")
 
 
 @pytest.fixture(scope="session")
@@ -23,3 +30,18 @@ def start_llama():
 def ollama_server():
     with engines.ollama() as engine:
         yield engine
+
+
+@pytest.fixture
+def serve(tmp_path):
+    """Starts `gpulb serve` before some engines, and waits until it finds them all ready."""
+    with ExitStack() as stack:
+
+        def start(*backends, **settings):
+            config = {"backends": [backend.url for backend in backends], **settings}
+            gpulb = stack.enter_context(ServeProcess(tmp_path, config, cwd=tmp_path))
+            stack.callback(lambda: print(gpulb.log))  # Shown if the test fails.
+            eventually(lambda: set(backend_states(gpulb)) == {"ready"})
+            return gpulb
+
+        yield start

@@ -36,8 +36,25 @@ class Engine:
         _kill(self.process)
 
 
+class LlamaCpp(Engine):
+    """Watched through its log, since polling /slots keeps it from noticing a client leave."""
+
+    @property
+    def requests_started(self) -> int:
+        return self.log.count("| processing task")
+
+    @property
+    def requests_ended(self) -> list[int]:
+        """The tokens, prompt and answer together, that each had when its slot was freed."""
+        return [int(size) for size in re.findall(r"stop processing: n_tokens = (\d+),", self.log)]
+
+    @property
+    def busy(self) -> bool:
+        return self.requests_started > len(self.requests_ended)
+
+
 @contextmanager
-def llama_cpp(*flags: str) -> Iterator[Engine]:
+def llama_cpp(*flags: str) -> Iterator[LlamaCpp]:
     """A llama-server that is ready to answer."""
     command = [
         programs.conda(LLAMA_CPP) / "llama-server",
@@ -47,7 +64,7 @@ def llama_cpp(*flags: str) -> Iterator[Engine]:
         *flags,
     ]
     with _serving(command, ready=r"server is listening on http://(\S+)") as engine:
-        yield engine
+        yield LlamaCpp(engine.url, engine.process, engine.log_file)
 
 
 @contextmanager
@@ -60,9 +77,15 @@ def ollama() -> Iterator[Engine]:
         modelfile.write_text(f"FROM {weights}\nPARAMETER num_thread 1\n")
         ready = r"Listening on ([\d.:]+)"
         with _serving([program, "serve"], ready, env | {"OLLAMA_HOST": "127.0.0.1:0"}) as engine:
-            settings = [f"HOME={home}", f"OLLAMA_HOST={engine.url}"]
-            programs.run("env", *settings, program, "create", MODEL, "--file", modelfile)
+            ollama_command(engine.url, "create", MODEL, "--file", modelfile)
             yield engine
+
+
+def ollama_command(url: str, *arguments: str | Path) -> str:
+    """What Ollama's own command line prints, as a client of `url`."""
+    with tempfile.TemporaryDirectory() as home:
+        program = programs.conda(OLLAMA) / "ollama"
+        return programs.run("env", f"HOME={home}", f"OLLAMA_HOST={url}", program, *arguments)
 
 
 @contextmanager

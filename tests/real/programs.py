@@ -24,7 +24,7 @@ CACHE = Path(os.environ.get("GPULB_TEST_CACHE") or CHECKOUT / ".cache").resolve(
 CONDA_CHANNEL = "conda-forge"
 
 
-class InstallError(RuntimeError):
+class ProgramError(RuntimeError):
     pass
 
 
@@ -60,7 +60,7 @@ def debian(program: str, package: str | None = None) -> Path:
             _apt_install(package)
     if found := _on_system(program):
         return Path(found)
-    raise InstallError(f"the Debian package {package} did not provide {program}")
+    raise ProgramError(f"the Debian package {package} did not provide {program}")
 
 
 def model() -> Path:
@@ -93,8 +93,8 @@ def cached(kind: str, recipe: Sequence[str], build: Callable[[Path], None]) -> P
     return directory
 
 
-def run(*command: str | Path) -> None:
-    """Run one step of an installation, showing its output only if it fails."""
+def run(*command: str | Path) -> str:
+    """What a command prints. If it fails, the error shows that."""
     done = subprocess.run(
         command,
         stdin=subprocess.DEVNULL,
@@ -105,7 +105,8 @@ def run(*command: str | Path) -> None:
     )
     if done.returncode:
         words = " ".join(map(str, command))
-        raise InstallError(f"`{words}` exited with {done.returncode}:\n{done.stdout[-4000:]}")
+        raise ProgramError(f"`{words}` exited with {done.returncode}:\n{done.stdout[-4000:]}")
+    return done.stdout
 
 
 @contextmanager
@@ -123,7 +124,7 @@ def _on_system(program: str) -> str | None:
 
 def _apt_install(package: str) -> None:
     if not shutil.which("apt-get"):
-        raise InstallError(f"there is no apt-get here: install {package} and run the tests again")
+        raise ProgramError(f"there is no apt-get here: install {package} and run the tests again")
     sudo = [] if os.geteuid() == 0 else ["sudo"]
     apt = [*sudo, "env", "DEBIAN_FRONTEND=noninteractive", "apt-get", "-oDPkg::Lock::Timeout=600"]
     run(*apt, "update")
