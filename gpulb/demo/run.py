@@ -1,0 +1,97 @@
+"""Runs the daemon, a modelled fleet and its users in one process, all on loopback."""
+
+import asyncio
+import secrets
+import signal
+import socket
+from contextlib import AsyncExitStack, suppress
+from functools import partial
+
+from gpulb.app.daemon import Daemon
+from gpulb.app.setup import ConfigSource, StartError
+from gpulb.core.config import Config
+from gpulb.core.values import Address
+from gpulb.demo.node import H100, L40S, Node
+from gpulb.demo.story import SECONDS, Story
+from gpulb.demo.traffic import Tally, Users
+from gpulb.demo.view import View
+
+_REDRAW_INTERVAL = 0.25
+_SECONDS_TO_JOIN = 20
+
+
+async def run_demo(seconds: float | None) -> Tally:
+    """Run for `seconds`, or until a signal. Raises StartError."""
+    defaults, secret = Config(), secrets.token_hex(16)
+    settings = {
+        "listen": _if_free(defaults.listen),
+        "admin": {"listen": _if_free(defaults.admin.listen)},
+        "agents": {"listen": "127.0.0.1:0", "secret": secret},
+    }
+    failing, spot = Node("h100-2", H100), Node("h100-spot", H100, spot=True)
+    nodes = [Node("h100-1", H100), failing, spot, *(Node(f"l40s-{n}", L40S) for n in (1, 2, 3))]
+    async with AsyncExitStack() as stack:
+        daemon = await stack.enter_async_context(Daemon(ConfigSource(None, settings)))
+        urls = {name: listener.url for name, listener in daemon.listeners.open.items()}
+        boot = partial(Node.boot, proxy=urls["agents"], secret=secret)
+        for node in nodes:
+            stack.push_async_callback(node.power_off)
+            await boot(node)
+        await _wait_for_fleet(daemon, len(nodes))
+
+        users, story = Users(urls["clients"]), Story(failing, spot, boot)
+        view = View(story, users.tally)
+        default_admin = urls["admin"] == f"http://{defaults.admin.listen}"
+        view.introduce(urls["clients"], urls["admin"], default_admin=default_admin)
+        await _play(daemon, users, story, view, seconds)
+    view.summarize()
+    return users.tally
+
+
+async def _play(
+    daemon: Daemon, users: Users, story: Story, view: View, seconds: float | None
+) -> None:
+    """At the end, answers under way are waited for, so that every request is counted."""
+    loop = asyncio.get_running_loop()
+    talking = asyncio.create_task(users.run())
+    telling = asyncio.create_task(story.run(min(seconds or SECONDS, SECONDS)))
+
+    def end() -> None:
+        telling.cancel()
+        users.leave()
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        loop.add_signal_handler(number, end)
+    if seconds:
+        loop.call_later(seconds, end)
+    try:
+        with view.showing():
+            while not talking.done():
+                view.update(daemon.status())
+                if telling.done():
+                    users.leave()
+                await asyncio.wait([talking], timeout=_REDRAW_INTERVAL)
+            view.update(daemon.status())
+    finally:
+        for task in (talking, telling):
+            task.cancel()
+            with suppress(asyncio.CancelledError):
+                await task
+
+
+async def _wait_for_fleet(daemon: Daemon, size: int) -> None:
+    try:
+        async with asyncio.timeout(_SECONDS_TO_JOIN):
+            while [backend["state"] for backend in daemon.status()["backends"]] != ["ready"] * size:
+                await asyncio.sleep(0.02)
+    except TimeoutError:
+        raise StartError(f"the modelled fleet had not joined after {_SECONDS_TO_JOIN} s") from None
+
+
+def _if_free(address: Address) -> str:
+    """That address, or else any port of its host."""
+    try:
+        socket.create_server(address).close()
+    except OSError:
+        return str(address._replace(port=0))
+    return str(address)

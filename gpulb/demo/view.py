@@ -1,0 +1,134 @@
+"""What the demo shows. The table is gpulb's own status; the totals are the clients' counts."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
+from time import monotonic
+from typing import Any
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.table import Table
+from rich.text import Text
+
+from gpulb.demo.story import Event, Story, counted
+from gpulb.demo.traffic import USERS, Tally
+
+Json = Mapping[str, Any]
+
+_STATE_STYLES = {"ready": "green", "starting": "cyan", "draining": "yellow", "down": "red"}
+_FIRST_PLAIN_TABLE = 2
+_SECONDS_BETWEEN_PLAIN_TABLES = 5
+_EVENTS_SHOWN = 4
+_PLAIN_WIDTH = 110
+
+
+class View:
+    """On a terminal the table is redrawn in place. Anywhere else it is printed now and then."""
+
+    def __init__(self, story: Story, tally: Tally) -> None:
+        self._story = story
+        self._tally = tally
+        self._console = Console(highlight=False, markup=False, emoji=False)
+        if not self._console.is_interactive:
+            self._console.width = _PLAIN_WIDTH
+        self._live = Live(console=self._console, auto_refresh=False)
+        self._told_until = 0.0
+        self._next_table_at = _FIRST_PLAIN_TABLE
+
+    def introduce(self, url: str, admin_url: str, *, default_admin: bool) -> None:
+        body = '"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 20'
+        watch = "gpulb status --watch" + ("" if default_admin else f" --admin {admin_url}")
+        self._say(
+            "The balancer and its agents are real. The GPUs and their engines are modelled.",
+            style="bold",
+        )
+        self._say(f"{USERS} users chat, and check every word. Ctrl-C ends the demo. Meanwhile, try")
+        self._say(f"  curl {url}/v1/chat/completions \\")
+        self._say("    -H 'Content-Type: application/json' \\")
+        self._say(f"""    -d '{{{body}}}'""")
+        self._say(f"  {watch}")
+        self._say(f"  {admin_url}/ in a browser, for the dashboard\n")
+
+    @contextmanager
+    def showing(self) -> Iterator[None]:
+        with self._live if self._console.is_interactive else nullcontext():
+            yield
+
+    def update(self, status: Json) -> None:
+        elapsed = monotonic() - self._story.began_at
+        if self._console.is_interactive:
+            events = map(_event_line, list(self._story.events)[-_EVENTS_SHOWN:])
+            frame = Group(_table(status), self._totals(elapsed), "", *events)
+            self._live.update(frame, refresh=True)
+            return
+        for event in self._story.events:
+            if event.at > self._told_until:
+                self._told_until = event.at
+                self._console.print(_event_line(event), "", sep="\n")
+        if elapsed >= self._next_table_at:
+            self._next_table_at += _SECONDS_BETWEEN_PLAIN_TABLES
+            self._console.print(Group(_table(status), self._totals(elapsed), ""))
+
+    def summarize(self) -> None:
+        tally, story = self._tally, self._story
+        causes = ", ".join(f"{count} {cause}" for cause, count in tally.failures.most_common())
+        self._say(
+            f"\nAfter {counted(story.faults, 'GPU fault')} and "
+            f"{counted(story.notices, 'spot notice')}, the clients (who never retry) count"
+        )
+        self._say(
+            f"  {counted(tally.answered + tally.failed, 'request')}: {tally.answered:,} answered "
+            f"word for word, {tally.failed:,} failed" + (f" ({causes})" if causes else ""),
+            style="bold red" if tally.failed else "bold green",
+        )
+        self._say(
+            f"  {tally.cached_share:.0%} of prompt tokens were cached; the median first token "
+            f"took {tally.median_first_token * 1e3:.0f} ms"
+        )
+        self._say("The GPUs were modelled. For real ones: gpulb serve --backend URL --backend URL")
+
+    def _totals(self, elapsed: float) -> Text:
+        tally = self._tally
+        return Text.assemble(
+            (f"{_clock(elapsed)}  ", "dim"),
+            f"{tally.answered:,} answered, ",
+            (f"{tally.failed:,} failed", "bold red" if tally.failed else "bold green"),
+            f", {tally.cached_share:.0%} cached, first token in ",
+            f"{tally.median_first_token * 1e3:.0f} ms",
+        )
+
+    def _say(self, text: str, style: str = "") -> None:
+        self._console.print(text, style=style, soft_wrap=True)  # So that a command can be copied.
+
+
+def _table(status: Json) -> Table:
+    table = Table(box=None, pad_edge=False, header_style="bold")
+    table.add_column("backend", no_wrap=True)
+    for title in ("requests", "KV", "GPU", "temp"):
+        table.add_column(title, justify="right", no_wrap=True, min_width=4)
+    table.add_column("state")
+    for backend in sorted(status["backends"], key=lambda backend: backend["name"]):
+        gpu = backend["gpus"][0] if backend["gpus"] else {}
+        load = backend["engine_load"] or {}
+        state, reason = backend["state"], backend["reason"]
+        table.add_row(
+            backend["name"],
+            str(backend["in_flight"]),
+            _reading(load.get("kv_used"), ".0%"),
+            _reading(gpu.get("utilization"), ".0%"),
+            _reading(gpu.get("temperature"), ".0f"),
+            Text(f"{state}: {reason}" if reason else state, _STATE_STYLES[state]),
+        )
+    return table
+
+
+def _reading(value: float | None, form: str) -> str:
+    return "-" if value is None else format(value, form)
+
+
+def _event_line(event: Event) -> Text:
+    return Text.assemble((f"{_clock(event.at)}  ", "dim"), event.text)
+
+
+def _clock(seconds: float) -> str:
+    return f"{int(seconds) // 60}:{int(seconds) % 60:02}"
