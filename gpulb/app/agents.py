@@ -15,6 +15,7 @@ from gpulb.core.telemetry import Gpu
 from gpulb.fleet.intake import Intake
 from gpulb.fleet.intake_names import Names
 from gpulb.fleet.intake_nodes import SILENT_AFTER, Node, Nodes
+from gpulb.fleet.load import LoadPoller
 from gpulb.metrics.telemetry import TelemetryCollector
 from gpulb.wire.report import encode, known_fields
 from gpulb.wire.report_gate import RefusedError, decode_report
@@ -51,10 +52,11 @@ class Agents(Feature):
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._match_names())
-            while True:
-                await asyncio.sleep(_AGE_INTERVAL)
+            tasks.create_task(LoadPoller(self.scheduler, self._has_other_reader).run())
+            while not self.intake.retiring:  # After that, agents talk to our successor.
                 self.nodes.age(time.monotonic())
                 self.intake.replays.age(time.time())
+                await asyncio.sleep(_AGE_INTERVAL)
 
     async def retire(self) -> None:
         self.intake.retiring = True
@@ -122,7 +124,9 @@ class Agents(Feature):
         node = self.nodes.of(backend)
         return not node.is_silent(time.monotonic()) if node else None
 
-    def _agent_reads_load(self, backend: Backend) -> bool:
+    def _has_other_reader(self, backend: Backend) -> bool:
+        if self.intake.retiring:
+            return True
         node, now = self.nodes.of(backend), time.monotonic()
         if node is None:  # Just after a start, its agent may not have been heard yet.
             return bool(self.scheduler.config.agents) and now - self._started_at < SILENT_AFTER

@@ -3,42 +3,37 @@
 import asyncio
 import math
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from functools import partial
-from typing import Protocol
 
 from gpulb.core.backend import Backend
 from gpulb.core.config import BackendConfig
 from gpulb.core.engine import Engine
 from gpulb.core.scheduler import Scheduler
+from gpulb.fleet.http import BackendHttp
 from gpulb.wire.engine_load import LARGEST_PAGE, TIMEOUT, LoadReader
 
 SCAN_INTERVAL = 0.25
 _READS_PER_SCAN = 25  # A large fleet is read less often, rather than at the data path's cost.
 
 
-class Getter(Protocol):
-    def __call__(
-        self, backend: Backend, path: str, timeout: float, limit: int
-    ) -> Awaitable[tuple[int, bytes]]: ...
-
-
 class LoadPoller:
-    def __init__(
-        self, scheduler: Scheduler, get: Getter, agent_reads: Callable[[Backend], bool]
-    ) -> None:
+    def __init__(self, scheduler: Scheduler, has_other_reader: Callable[[Backend], bool]) -> None:
         self._scheduler = scheduler
-        self._get = get
-        self._agent_reads = agent_reads
+        self._http = BackendHttp(scheduler)
+        self._has_other_reader = has_other_reader
         self._readers: dict[Backend, LoadReader] = {}
         self._due_at: dict[Backend, float] = {}  # Infinite while a read is under way.
 
     async def run(self) -> None:
-        async with asyncio.TaskGroup() as reads:
-            while True:
-                for backend in self._take_due(time.monotonic()):
-                    reads.create_task(self._read(backend))
-                await asyncio.sleep(SCAN_INTERVAL)
+        try:
+            async with asyncio.TaskGroup() as reads:
+                while True:
+                    for backend in self._take_due(time.monotonic()):
+                        reads.create_task(self._read(backend))
+                    await asyncio.sleep(SCAN_INTERVAL)
+        finally:
+            await self._http.close()
 
     def _take_due(self, now: float) -> list[Backend]:
         self._due_at = {b: self._due_at.get(b, 0.0) for b in self._scheduler.backends}
@@ -54,7 +49,9 @@ class LoadPoller:
 
     def _is_ours_to_read(self, backend: Backend) -> bool:
         has_metrics = backend.info.engine is not Engine.OLLAMA
-        return has_metrics and not backend.health.unreachable and not self._agent_reads(backend)
+        return (
+            has_metrics and not backend.health.unreachable and not self._has_other_reader(backend)
+        )
 
     async def _read(self, backend: Backend) -> None:
         reader = self._readers[backend]
@@ -66,4 +63,4 @@ class LoadPoller:
     async def _fetch(self, backend: Backend, url: str) -> tuple[int, bytes]:
         if not url.startswith(f"{backend.url}/"):  # Triton's metrics port, which gets no API key.
             backend = Backend(BackendConfig(url=url.rpartition("/")[0]))
-        return await self._get(backend, url.removeprefix(backend.url), TIMEOUT, limit=LARGEST_PAGE)
+        return await self._http.get(backend, url.removeprefix(backend.url), TIMEOUT, LARGEST_PAGE)

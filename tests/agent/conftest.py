@@ -1,8 +1,14 @@
-from contextlib import aclosing
+from contextlib import AsyncExitStack, aclosing
 
 import pytest
 
 from gpulb.agent.http import Http
+
+
+@pytest.fixture
+async def enter():
+    async with AsyncExitStack() as stack:
+        yield stack.enter_async_context
 
 
 @pytest.fixture

@@ -3,7 +3,6 @@
 import asyncio
 import socket
 import time
-from contextlib import AsyncExitStack
 from types import SimpleNamespace
 
 import pytest
@@ -13,24 +12,11 @@ from gpulb.agent import agent as agent_module
 from gpulb.agent import link
 from gpulb.agent.agent import Agent, Settings
 from gpulb.agent.cloud import Aws
-from gpulb.agent.sources import Readings
 from gpulb.sim.server import EngineServer
 from gpulb.wire.report import Registration
+from tests.agent.gpus import Gpus
 from tests.agent.pages import AWS_NOTICE, AwsMetadata, Site
-from tests.fleet.intake_rig import BROKEN, SECRET, SOUND, Rig, running, until
-
-
-class Gpus:
-    async def watch(self, publish):
-        self._publish = publish
-        self.show(SOUND)
-        await asyncio.Event().wait()
-
-    def show(self, gpu):
-        self._publish(Readings((gpu,)))
-
-    def forget_faults(self):
-        self.show(SOUND)
+from tests.fleet.intake_rig import BROKEN, SECRET, SOUND, Rig, hold_request, running, until
 
 
 @pytest.fixture(autouse=True)
@@ -38,12 +24,6 @@ def _hasten(monkeypatch):
     monkeypatch.setattr(link, "INTERVAL", 0.05)
     monkeypatch.setattr(link, "GIVEN_UP_AFTER", 0.1)
     monkeypatch.setattr(agent_module, "NOTICE_INTERVAL", 0.05)
-
-
-@pytest.fixture
-async def enter():
-    async with AsyncExitStack() as stack:
-        yield stack.enter_async_context
 
 
 @pytest.fixture
@@ -65,14 +45,6 @@ def start(enter, proxy, engine):
         return SimpleNamespace(stop=agent.stop, gpus=gpus, task=await enter(running(agent.run())))
 
     return start
-
-
-def hold_request(backend):
-    """Put a request on the backend, and return what ends it."""
-    ticket = type("Ticket", (), {"released": True})()
-    backend.tickets[ticket] = None
-    backend.refresh()
-    return backend.tickets.clear
 
 
 async def reports_pass(proxy, number=3):

@@ -46,6 +46,14 @@ async def until(condition, timeout=20):
             await asyncio.sleep(0.01)
 
 
+def hold_request(backend):
+    """Put a request on the backend, and return what ends it."""
+    ticket = type("Ticket", (), {"released": True})()
+    backend.tickets[ticket] = None
+    backend.refresh()
+    return backend.tickets.clear
+
+
 class Rig:
     def __init__(self, **settings):
         self._policies = {"least_connections": LeastConnections()}
