@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 import yaml
 
-from gpulb.core.config import KeyPath
+from gpulb.core.section import KeyPath
 
 MOST_VALUES = 1_000_000  # Aliases can make a small file expand without end.
 DEEPEST = 32

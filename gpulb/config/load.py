@@ -9,13 +9,14 @@ from pydantic import BaseModel, ValidationError
 
 from gpulb.config.document import Document, DocumentError, read_document
 from gpulb.config.explain import explain, keys_under
-from gpulb.core.config import Config, ConflictError, KeyPath
+from gpulb.core.config import Config
+from gpulb.core.section import ConflictError, KeyPath
 from gpulb.policies.registry import PolicyError, create_policy
 
 LARGEST_FILE = 16 * 1024**2
 MOST_PROBLEMS_SHOWN = 10
 # Read as absent, these would open a port to everyone or let a half-written file pass.
-_NEVER_BLANK = {"backends", "tenants", "agents", "tls", "token", "keys", "models"}
+_NEVER_BLANK = {"backends", "tenants", "agents", "tls", "token", "keys", "models", "jobs"}
 
 Schema = TypeVar("Schema", bound=BaseModel)
 Check = Callable[[Config], object]
@@ -102,7 +103,9 @@ def _overlay(base: object, overrides: object) -> object:
 
 def _check_backends(config: Config) -> None:
     if not config.has_backend_source:
-        raise ConflictError(("backends",), "list at least one, or add an `agents` section")
+        raise ConflictError(
+            ("backends",), "list at least one, or add `agents` or a pool's `discovery`"
+        )
 
 
 def _check_policies(config: Config) -> None:

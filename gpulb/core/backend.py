@@ -36,6 +36,7 @@ class Backend:
         self.tickets: dict[Ticket, None] = {}  # An ordered set, so that simulations repeat.
         self.trial: Attempt | None = None
         self.peak_in_flight = 0
+        self.replicas_in_flight = 0
         self.configure(config)
 
         # Derived by `refresh`, and kept as plain attributes since policies read them in loops.
@@ -67,6 +68,7 @@ class Backend:
         self.in_flight = count = len(self.tickets)
         if count > self.peak_in_flight:
             self.peak_in_flight = count
+        count += self.replicas_in_flight
         self.load = count + self.telemetry.outside_requests
         self.weight = self.config.weight * self.telemetry.weight_factor
         limit = self.config.max_concurrency

@@ -7,8 +7,13 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
+from pydantic import Field, ValidationInfo, field_validator, model_validator
 
+from gpulb.core.section import ConflictError, KeyPath, Section
+from gpulb.core.sections.autoscale import AutoscaleConfig
+from gpulb.core.sections.discovery import DiscoveryConfig
+from gpulb.core.sections.jobs import JobsConfig
+from gpulb.core.sections.replicas import ReplicasConfig
 from gpulb.core.values import (
     Address,
     Amount,
@@ -29,22 +34,6 @@ from gpulb.core.values import (
 )
 
 DEFAULT_POOL = "default"
-KeyPath = tuple[str | int, ...]
-
-
-class ConflictError(ValueError):
-    """Values that are each valid but do not fit together. `key` is the one to point at."""
-
-    def __init__(self, key: KeyPath, message: str) -> None:
-        super().__init__(message)
-        self.key = key
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", hide_input_in_errors=True)
-
-    def __repr_args__(self) -> Iterable[tuple[str, Any]]:
-        return self.model_dump().items()  # Which hides the secrets.
 
 
 class TlsConfig(Section):
@@ -79,6 +68,7 @@ class BackendConfig(Section):
     models: Annotated[tuple[Name, ...], OneOrMany] = ()
     labels: Mapping[str, str] = {}
     api_key: Secret | None = None
+    cost_per_hour: Amount | None = None
     health_path: UrlPath | None = None
 
     @model_validator(mode="before")
@@ -100,6 +90,10 @@ class PoolConfig(Section):
     reply_headers: Annotated[tuple[HeaderName, ...], OneOrMany] = ()
     continue_streams: bool = True
     isolate_caches: bool = False
+    selector: Mapping[str, str] = {}
+    spill_to: Name | None = None
+    discovery: DiscoveryConfig | None = None
+    autoscale: AutoscaleConfig | None = None
 
 
 class QueueConfig(Section):
@@ -172,6 +166,8 @@ class Config(Section):
     timeouts: Timeouts = Timeouts()
     limits: Limits = Limits()
     tenants: tuple[TenantConfig, ...] | None = None
+    jobs: JobsConfig | None = None
+    replicas: ReplicasConfig | None = None
     cors: CorsConfig | None = None
     access_log: str | None = None
     pid_file: FilePath | None = None
@@ -182,13 +178,20 @@ class Config(Section):
     def policy_of(self, pool: str) -> str:
         return self.pool(pool).policy or self.policy
 
+    def spills_of(self, pool: str) -> list[str]:
+        """The pools that take its overflow, in order."""
+        chain: list[str] = []
+        while (following := self.pool(pool).spill_to) and following not in chain:
+            chain.append(pool := following)
+        return chain
+
     @property
     def policy_names(self) -> set[str]:
         return {self.policy, *map(self.policy_of, self.pools)}
 
     @property
     def has_backend_source(self) -> bool:
-        return bool(self.backends or self.agents)
+        return bool(self.backends or self.agents or any(p.discovery for p in self.pools.values()))
 
     @field_validator("access_log")
     @classmethod
@@ -207,6 +210,17 @@ class Config(Section):
         _require_unique((("backends", i, "name"), b.name) for i, b in backends)
         _require_unique((("tenants", i, "name"), t.name) for i, t in tenants)
         _require_unique((("tenants", i, "keys"), key.hash) for i, t in tenants for key in t.keys)
+        return self
+
+    @model_validator(mode="after")
+    def _check_spills(self) -> Self:
+        known = {DEFAULT_POOL, *self.pools, *(backend.pool for backend in self.backends)}
+        for name, pool in self.pools.items():
+            key = ("pools", name, "spill_to")
+            if pool.spill_to and pool.spill_to not in known:
+                raise ConflictError(key, f"there is no pool {pool.spill_to!r}")
+            if name in self.spills_of(name):
+                raise ConflictError(key, "leads back to this pool")
         return self
 
     @model_validator(mode="after")

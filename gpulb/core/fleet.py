@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterable
 
 from gpulb.core.backend import Backend, State
-from gpulb.core.config import BackendConfig
+from gpulb.core.config import BackendConfig, Config
 from gpulb.core.engine import EngineInfo
 from gpulb.core.health import ProbeFailure
-from gpulb.core.roster import Roster
+from gpulb.core.roster import CONFIG_SOURCE, Changes, Roster
 from gpulb.core.route import Router
 from gpulb.core.telemetry import EngineLoad, Gpu
 from gpulb.core.ticket import Attempt, Outcome
@@ -36,7 +36,13 @@ class Fleet:
     def list_backends(self, source: str, configs: Iterable[BackendConfig], now: float) -> None:
         """Make `configs` all that `source` (the config file, an agent, a discovery) lists."""
         serving = any(backend.health.ever_reached for backend in self._roster)
-        changes = self._roster.replace(source, configs, ease_in=serving)
+        self._apply(self._roster.replace(source, configs, ease_in=serving), now)
+
+    def configure(self, config: Config, now: float) -> None:
+        self._apply(self._roster.select(config.pools), now)
+        self.list_backends(CONFIG_SOURCE, config.backends, now)
+
+    def _apply(self, changes: Changes, now: float) -> None:
         if not any(changes):
             return
         self._router.catalog_changed()
@@ -59,7 +65,7 @@ class Fleet:
         previous = backend.info
         backend.describe(info)
         if (info.engine, info.models) != (previous.engine, previous.models):
-            self._router.catalog_changed()
+            self._router.models_changed(backend)
             self._on_change(now)
 
     def probe_passed(self, backend: Backend, now: float) -> None:
@@ -87,6 +93,11 @@ class Fleet:
 
     def load_reported(self, backend: Backend, load: EngineLoad, now: float) -> None:
         backend.telemetry.report_load(load, now)
+        self._changed(backend, now)
+
+    def replicas_reported(self, backend: Backend, in_flight: int, now: float) -> None:
+        """How many requests the other replicas have on it, together."""
+        backend.replicas_in_flight = in_flight
         self._changed(backend, now)
 
     def drain(
@@ -155,7 +166,7 @@ class Fleet:
     def age(self, now: float) -> None:
         for backend in self._roster:
             backend.health.age(now)
-            backend.telemetry.age(backend.peak_in_flight, now)
+            backend.telemetry.age(backend.peak_in_flight + backend.replicas_in_flight, now)
             backend.peak_in_flight = backend.in_flight
             self._review(backend)
 

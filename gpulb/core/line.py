@@ -7,7 +7,6 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from gpulb.core.config import DEFAULT_POOL
 from gpulb.core.route import Route
 from gpulb.core.tenants import Account
 from gpulb.core.ticket import Ticket
@@ -53,12 +52,9 @@ class Line:
         return self._timers[0][0] if self._timers else math.inf
 
     def by_pool(self) -> Counter[str]:
-        """A request that several pools could serve counts for the first."""
         waiting: Counter[str] = Counter()
         for lane, entries in self.lanes.items():
-            match = lane.route.match
-            pool = match.backends[0].pool if match and match.backends else DEFAULT_POOL
-            waiting[pool] += len(entries)
+            waiting[lane.route.pool] += len(entries)
         return waiting
 
     def add(self, ticket: Ticket, order: float, timer: float, deadline: float) -> None:

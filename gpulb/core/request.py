@@ -39,6 +39,7 @@ class Request:
     cache_key: int | None = None  # A hash of the client's `prompt_cache_key`.
     follows: int | None = None  # A hash of the stored response that it refers to.
     tenant: str | None = None
+    background: bool = False  # A job: it takes only the room that live requests leave.
     continues: bool = False  # It carries a partial answer, which not every engine can take up.
 
     # The Scheduler sets these when the request is submitted.

@@ -1,10 +1,10 @@
 """Which backends exist, merged from every source that lists them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from gpulb.core.backend import Backend
-from gpulb.core.config import BackendConfig
+from gpulb.core.config import BackendConfig, PoolConfig
 
 CONFIG_SOURCE = "config"
 
@@ -22,6 +22,7 @@ class Roster:
     """
 
     def __init__(self) -> None:
+        self._selectors: dict[str, Mapping[str, str]] = {}
         self._backends: dict[str, Backend] = {}
         self._by_name: dict[str, Backend] = {}
         self._urls: dict[str, list[str]] = {}
@@ -60,8 +61,16 @@ class Roster:
             del self._listings[url][source]
         for url, config in listed.items():
             self._listings.setdefault(url, {})[source] = config
+        return self._settle_all([*dropped, *listed], ease_in)
 
-        touched = [*dropped, *listed]
+    def select(self, pools: Mapping[str, PoolConfig]) -> Changes:
+        """A backend that names no pool joins the first whose selector its labels match."""
+        selectors = {name: pool.selector for name, pool in pools.items() if pool.selector}
+        is_same = list(selectors.items()) == list(self._selectors.items())
+        self._selectors = selectors
+        return self._settle_all([] if is_same else list(self._backends), ease_in=False)
+
+    def _settle_all(self, touched: list[str], ease_in: bool) -> Changes:
         for url in touched:  # Free the names first, so that two backends can swap theirs.
             if url in self._backends:
                 del self._by_name[self._backends[url].name]
@@ -94,6 +103,10 @@ class Roster:
             settings = {field: getattr(config, field) for field in config.model_fields_set}
             settings["labels"] = {**merged.labels, **config.labels}
             merged = merged.model_copy(update=settings)
+        if "pool" not in merged.model_fields_set:
+            labels = merged.labels.items()
+            pools = (name for name, wanted in self._selectors.items() if wanted.items() <= labels)
+            merged = merged.model_copy(update={"pool": next(pools, merged.pool)})
         while merged.name in self._by_name:
             name = f"{merged.name}@{BackendConfig(url=url).name}"
             merged = merged.model_copy(update={"name": name})

@@ -5,8 +5,8 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from gpulb.core.backend import Backend
-from gpulb.core.catalog import Catalog, Match
-from gpulb.core.config import Config
+from gpulb.core.catalog import UNLISTED, Catalog, Match
+from gpulb.core.config import DEFAULT_POOL, Config
 from gpulb.core.engine import Engine
 from gpulb.core.health import Standing
 from gpulb.core.policy import Policy
@@ -32,10 +32,18 @@ class Route:
         self.offer: Offer | None = None
         self.version = -1
 
+    @property
+    def pool(self) -> str:
+        """The pool that its waiting requests count for, where several could serve them."""
+        if self.match and self.match.startable:
+            return self.match.startable
+        return self.match.backends[0].pool if self.match and self.match.backends else DEFAULT_POOL
+
 
 class Choice(NamedTuple):
     policy: Policy
     candidates: tuple[Backend, ...]
+    spill_depth: int = 0  # 1 for a pool that takes another's overflow, 2 for the next.
 
 
 # One Choice a policy. Empty: every backend is full. An `Offer | None` is None if none is up.
@@ -51,11 +59,16 @@ class Router:
         self._holders: dict[int, str] = {}  # Stored responses, and their backends' URLs.
         self._older_holders: dict[int, str] = {}
         self._tokens_per_byte: dict[str | None, float] = {}
+        self.last_served: Mapping[str, set[str]] = {}  # Outlasts a pool's last backend.
         self.configure(config, policies)
 
     def configure(self, config: Config, policies: Mapping[str, Policy]) -> None:
         self._config = config
         self.policies = policies
+        self._spill_depths: dict[str, int] = {}
+        for pool in config.pools:
+            for depth, target in enumerate(config.spills_of(pool), start=1):
+                self._spill_depths[target] = max(depth, self._spill_depths.get(target, 0))
         self.catalog_changed()
 
     def catalog_changed(self) -> None:
@@ -63,13 +76,19 @@ class Router:
         self._routes: dict[tuple[Endpoint, str | None], Route] = {}
         self._version += 1
 
+    def models_changed(self, backend: Backend) -> None:
+        if backend.models and self._config.pool(backend.pool).autoscale:
+            self.last_served = {**self.last_served, backend.pool: set(backend.models)}
+        self.catalog_changed()
+
     def eligibility_changed(self) -> None:
         self._version += 1
 
     @property
     def catalog(self) -> Catalog:
         if self._catalog is None:
-            self._catalog = Catalog(self._roster, self._config)
+            self._catalog = Catalog(self._roster, self._config, self.last_served)
+            self.last_served = self._catalog.served
             known = self._catalog.listing()
             self._tokens_per_byte = {m: r for m, r in self._tokens_per_byte.items() if m in known}
         return self._catalog
@@ -77,11 +96,12 @@ class Router:
     def policy_of(self, backend: Backend) -> Policy:
         return self.policies[self._config.policy_of(backend.pool)]
 
-    def route(self, request: Request) -> Route:
-        name = None if request.model is None else self.catalog.key_of(request.model)
-        route = self._routes.get((request.endpoint, name))
+    def route(self, ticket: Ticket) -> Route:
+        endpoint, asked_for = ticket.request.endpoint, ticket.asked_for
+        name = None if asked_for is None else self.catalog.key_of(asked_for)
+        route = self._routes.get((endpoint, name))
         if route is None:
-            route = self._routes[request.endpoint, name] = Route(request.endpoint, name)
+            route = self._routes[endpoint, name] = Route(endpoint, name)
         self.shared_offer(route)
         return route
 
@@ -99,6 +119,8 @@ class Router:
         return route.offer
 
     def offer(self, ticket: Ticket) -> Offer | None:
+        if ticket.route.key is UNLISTED:  # A backend that has joined since may list the name.
+            ticket.route = self.route(ticket)
         route, request = ticket.route, ticket.request
         shared = self.shared_offer(route)
         size = request.prompt_tokens + (request.max_tokens or 0) if request.generates else 0
@@ -112,9 +134,12 @@ class Router:
         return self._offer(_large_enough(_usable(backends), route.match, size))
 
     def has_alternative(self, ticket: Ticket) -> bool:
-        """Whether a backend that it has not tried, its present one aside, is up."""
+        """Whether a backend that it has not tried, its present one aside, is up or can start."""
         self.shared_offer(ticket.route)
-        return any(backend.standing is not Standing.OUT for backend in self._untried(ticket))
+        is_any_up = any(backend.standing is not Standing.OUT for backend in self._untried(ticket))
+        return is_any_up or (
+            not ticket.request.continues and self.start_timeout(ticket.route) is not None
+        )
 
     def _untried(self, ticket: Ticket) -> list[Backend]:
         tried = {attempt.backend for attempt in (*ticket.failures, ticket.attempt) if attempt}
@@ -127,13 +152,28 @@ class Router:
         if not usable:
             return None
         roomy = [backend for backend in usable if not backend.full]
+        if not self._spill_depths:
+            return self._choices(roomy, 0)
+        tiers: dict[int, list[Backend]] = {}
+        for backend in roomy:
+            tiers.setdefault(self._spill_depths.get(backend.pool, 0), []).append(backend)
+        return tuple(c for depth, tier in sorted(tiers.items()) for c in self._choices(tier, depth))
+
+    def _choices(self, roomy: list[Backend], spill_depth: int) -> Offer:
         candidates = [backend for backend in roomy if backend.standing is Standing.GOOD] or roomy
         if len(self.policies) == 1 and candidates:
-            return (Choice(self.policy_of(candidates[0]), tuple(candidates)),)
+            return (Choice(self.policy_of(candidates[0]), tuple(candidates), spill_depth),)
         groups: dict[Policy, list[Backend]] = {}
         for backend in candidates:
             groups.setdefault(self.policy_of(backend), []).append(backend)
-        return tuple(Choice(policy, tuple(group)) for policy, group in groups.items())
+        return tuple(Choice(policy, tuple(group), spill_depth) for policy, group in groups.items())
+
+    def start_timeout(self, route: Route) -> float | None:
+        """How long to wait for a backend to be started, if none is up and one can be."""
+        is_down = self.shared_offer(route) is None
+        pool = route.match.startable if is_down and route.match else None
+        autoscale = self._config.pool(pool).autoscale if pool else None
+        return autoscale.start_timeout if autoscale else None
 
     def remember_response(self, response: int, backend: Backend) -> None:
         if len(self._holders) >= REMEMBERED_RESPONSES:

@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable, Mapping
 
 from gpulb.core.backend import Backend
+from gpulb.core.background import Background
 from gpulb.core.config import DEFAULT_POOL, Config
 from gpulb.core.fleet import Fleet
 from gpulb.core.health import Standing
@@ -13,13 +14,14 @@ from gpulb.core.line import Lane, Line
 from gpulb.core.policy import Policy
 from gpulb.core.refusal import NO_CAPACITY, UNAVAILABLE, UNKNOWN_MODEL, Refusal
 from gpulb.core.retry import RetryBudget
-from gpulb.core.roster import CONFIG_SOURCE, Roster
+from gpulb.core.roster import Roster
 from gpulb.core.route import Choice, Offer, Router
 from gpulb.core.tenants import Accounts
 from gpulb.core.ticket import Attempt, Outcome, Ticket
 
 HOUSEKEEPING_INTERVAL = 0.5
 LOOKAHEAD = 32  # How many held requests of one lane are passed over in search of one that can go.
+SPILL_AFTER = 1.0  # A policy's shorter holds are routine, and no sign that a pool is full.
 _SHORTEST_SLEEP = 0.001
 
 
@@ -38,6 +40,8 @@ class Scheduler:
         self.fleet = Fleet(self.backends, self.router, self._dispatch)
         self.accounts = Accounts()
         self.line = Line()
+        self.background = Background(self.router, self.line, self._assign, self._refuse)
+        self.queued_at_replicas: Mapping[str, int] = {}  # By pool.
         self.tickets: set[Ticket] = set()
         self._retries = RetryBudget()
         self._news: deque[tuple[Ticket, Attempt | Refusal]] = deque()
@@ -49,7 +53,7 @@ class Scheduler:
         self.config = config
         self.router.configure(config, policies)
         self.accounts.configure(config.tenants or ())
-        self.fleet.list_backends(CONFIG_SOURCE, config.backends, now)
+        self.fleet.configure(config, now)
         self._dispatch(now)
 
     def submit(self, ticket: Ticket, now: float) -> None:
@@ -60,6 +64,8 @@ class Scheduler:
             self._refuse(ticket, refusal, now)
         else:
             self._seek_backend(ticket, now)
+        if self.background.tickets:
+            self._serve_background(now)
         self._tell_owners()
 
     def first_token(self, attempt: Attempt, now: float) -> None:
@@ -110,8 +116,7 @@ class Scheduler:
             self.fleet.age(now)
             self._evict_from_lost_backends(now)
         for ticket in self.line.advance(now):
-            if not self._place(ticket, now):
-                self._refuse(ticket, NO_CAPACITY, now)
+            self._end_wait(ticket, now)
         self.wake_at = min(self._housekeeping_at, self.line.next_timer)
         self._dispatch(now)
 
@@ -127,29 +132,39 @@ class Scheduler:
     def _admit(self, ticket: Ticket, now: float) -> Refusal | None:
         request = ticket.request
         request.arrived_at = now
-        ticket.route = route = self.router.route(request)
-        asked_for, request.model = route.key, route.match and route.match.model
-        if route.match is None:
+        ticket.route = route = self.router.route(ticket)
+        match, account = route.match, self.accounts.get(request.tenant)
+        request.model = match and match.model
+        names = (match.model, route.key) if match and match.model else (ticket.asked_for,)
+        # A stored response is its tenant's own, and a model that is not for it is not its business.
+        if match is None or (account and not (account.may_use(*names) or _is_follow_up(ticket))):
             return UNKNOWN_MODEL
         request.prompt_tokens = self.router.estimate_tokens(request)
-        if account := self.accounts.get(request.tenant):
-            request.priority = account.config.priority
-            return account.admit(ticket, asked_for, now) if route.match.backends else UNAVAILABLE
-        return None
+        if account is None or request.background:
+            return None
+        request.priority = account.config.priority
+        return account.admit(ticket, now)
 
     def _seek_backend(self, ticket: Ticket, now: float) -> None:
         request, queue = ticket.request, self.config.queue
+        if request.background:
+            request.hold_until = math.inf
+            self.background.add(ticket, now)
+            return
         # A hold must never fail a request: not by its wait, nor by filling the queue.
         may_hold = not ticket.failures and 2 * len(self.line) + 1 < queue.max_requests
         request.hold_until = now + queue.max_wait / 2 if may_hold else now
         if not self.line and self._place(ticket, now):
             return
-        offer, deadline = self.router.shared_offer(ticket.route), now + queue.max_wait
+        offer = self.router.shared_offer(ticket.route)
+        deadline = now + (self.router.start_timeout(ticket.route) or queue.max_wait)
         if ticket.failures:
             order = -math.inf  # It has had its wait.
         else:
             order = offer[0].policy.queue_order(request) if offer else now
-        self.line.add(ticket, order, request.hold_until if may_hold else deadline, deadline)
+        self.line.add(
+            ticket, order, min(request.hold_until, deadline) if may_hold else deadline, deadline
+        )
         if not may_hold and len(self.line) > LOOKAHEAD and self._place(ticket, now):
             return
         self._serve_line(now)
@@ -157,10 +172,27 @@ class Scheduler:
             self._refuse(self.line.least_deserving(ticket), NO_CAPACITY, now)
         self._wake_by(self.line.next_timer)
 
+    def _end_wait(self, ticket: Ticket, now: float) -> None:
+        if self._place(ticket, now):
+            return
+        start_timeout = self.router.start_timeout(ticket.route)
+        deadline = ticket.request.arrived_at + (start_timeout or 0)
+        if deadline > now:  # Its pool emptied while it waited.
+            self.line.add(ticket, -math.inf, deadline, deadline)
+        else:
+            self._refuse(ticket, UNAVAILABLE if start_timeout else NO_CAPACITY, now)
+
     def _dispatch(self, now: float) -> None:
         if self.line.lanes:
             self._serve_line(now)
+        if self.background.tickets:
+            self._serve_background(now)
         self._tell_owners()
+
+    def _serve_background(self, now: float) -> None:
+        while self.background.give_way(now):
+            self._serve_line(now)
+        self.background.fill(now)
 
     def _serve_line(self, now: float) -> None:
         """Offer waiting requests by priority, then the tenants' fair turn, then policy order."""
@@ -183,9 +215,13 @@ class Scheduler:
         """Assign or refuse the ticket. Return False if it has to wait."""
         offer, request = self.router.offer(ticket), ticket.request
         if offer is None:
-            self._refuse(ticket, UNAVAILABLE, now)
+            if self.router.start_timeout(ticket.route):
+                return False
+            self._refuse(ticket, UNAVAILABLE if ticket.route.match else UNKNOWN_MODEL, now)
             return True
-        for policy, candidates in _least_busy_first(offer):
+        for policy, candidates, spill_depth in _in_order_of_asking(offer):
+            if spill_depth > offer[0].spill_depth and now < request.arrived_at + SPILL_AFTER:
+                break
             backend = policy.choose(request, candidates, now)
             if backend is None and now >= request.hold_until:
                 backend = min(candidates, key=lambda b: (b.load + 1) / b.weight)
@@ -223,12 +259,16 @@ class Scheduler:
 
     def _refuse(self, ticket: Ticket, refusal: Refusal, now: float) -> None:
         self.line.remove(ticket)
+        if ticket.attempt:
+            self._end_attempt(ticket, ticket.attempt, Outcome.CANCELLED, "", now)
         self._close(ticket, now)
         self._news.append((ticket, refusal))
 
     def _close(self, ticket: Ticket, now: float) -> None:
         ticket.released = True
         self.tickets.remove(ticket)
+        if ticket in self.background.tickets:
+            self.background.remove(ticket)
         if ticket.account:
             ticket.account.settle(ticket, now)
 
@@ -264,11 +304,17 @@ class Scheduler:
             self._telling = False
 
 
-def _least_busy_first(offer: Offer) -> Offer:
-    """Order pools that serve one model under different policies."""
-    return offer if len(offer) < 2 else tuple(sorted(offer, key=_busyness))
+def _is_follow_up(ticket: Ticket) -> bool:
+    return (
+        ticket.asked_for is None and not ticket.request.generates and bool(ticket.request.follows)
+    )
 
 
-def _busyness(choice: Choice) -> float:
+def _in_order_of_asking(offer: Offer) -> Offer:
+    """Among pools that serve one model under different policies, the least busy goes first."""
+    return offer if len(offer) < 2 else tuple(sorted(offer, key=_depth_and_busyness))
+
+
+def _depth_and_busyness(choice: Choice) -> tuple[int, float]:
     load = sum(backend.load for backend in choice.candidates)
-    return load / sum(backend.weight for backend in choice.candidates)
+    return choice.spill_depth, load / sum(backend.weight for backend in choice.candidates)

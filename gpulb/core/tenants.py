@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from gpulb.core.config import TenantConfig
 from gpulb.core.engine import model_key
-from gpulb.core.refusal import UNKNOWN_MODEL, Refusal
+from gpulb.core.refusal import Refusal
 from gpulb.core.request import Request
 from gpulb.core.ticket import Attempt, Outcome, Ticket
 
@@ -36,6 +36,8 @@ class Account:
 
     def __init__(self, config: TenantConfig) -> None:
         self.tickets: set[Ticket] = set()
+        self.open_at_replicas = 0
+        self.own_requests = self.own_tokens = 0  # Running totals, for other replicas to follow.
         self.requests = PerMinute()
         self.tokens = PerMinute()
         self.served = 0.0  # Tokens over share: the tenant with the least goes next.
@@ -50,18 +52,17 @@ class Account:
         allowed = self._models
         return allowed is None or any(name and model_key(name) in allowed for name in names)
 
-    def admit(self, ticket: Ticket, asked_for: str | None, now: float) -> Refusal | None:
+    def admit(self, ticket: Ticket, now: float) -> Refusal | None:
         """Reserve the request's estimated cost, or say which limit forbids it."""
         config, cost = self.config, estimated_cost(ticket.request)
-        if not self.may_use(ticket.request.model, asked_for):
-            return UNKNOWN_MODEL  # A model that is not for this tenant is not its business.
-        if config.max_concurrency and len(self.tickets) >= config.max_concurrency:
+        open_requests = len(self.tickets) + self.open_at_replicas
+        if config.max_concurrency and open_requests >= config.max_concurrency:
             return _limited(f"{config.max_concurrency} requests at once", 1)
         if wait := self.requests.wait_for(1, config.requests_per_minute, now):
             return _limited(f"{config.requests_per_minute} requests a minute", wait)
         if wait := self.tokens.wait_for(cost, config.tokens_per_minute, now):
             return _limited(f"{config.tokens_per_minute} tokens a minute", wait)
-        self.spend(1, cost, now)
+        self._use(1, cost, now)
         self.tickets.add(ticket)
         ticket.account = self
         return None
@@ -76,12 +77,17 @@ class Account:
         self.requests.add(requests, self.config.requests_per_minute, now)
         self.tokens.add(tokens, self.config.tokens_per_minute, now)
 
+    def _use(self, requests: int, tokens: int, now: float) -> None:
+        self.own_requests += requests
+        self.own_tokens += tokens
+        self.spend(requests, tokens, now)
+
     def settle(self, ticket: Ticket, now: float) -> None:
         """Replace the estimate with what the request really used."""
         self.tickets.remove(ticket)
         attempts = [*ticket.failures, *filter(None, [ticket.attempt])]
         correction = _real_cost(ticket.request, attempts) - estimated_cost(ticket.request)
-        self.spend(0, correction, now)
+        self._use(0, correction, now)
         if attempts:
             self.served += correction / self.config.share
 

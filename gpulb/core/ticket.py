@@ -62,13 +62,23 @@ class Owner(Protocol):
 class Ticket:
     """It has one owner from before it is submitted, and is released once."""
 
-    __slots__ = ("account", "attempt", "failures", "owner", "released", "request", "route")
+    __slots__ = (
+        "account",
+        "asked_for",
+        "attempt",
+        "failures",
+        "owner",
+        "released",
+        "request",
+        "route",
+    )
 
     route: Route  # Set when it is submitted.
 
     def __init__(self, request: Request, owner: Owner) -> None:
         self.request = request
         self.owner = owner
+        self.asked_for = request.model  # As the client spelled it.
         self.attempt: Attempt | None = None  # None while it waits.
         self.failures: tuple[Attempt, ...] = ()
         self.account: Account | None = None

@@ -2,7 +2,6 @@
 
 import ipaddress
 import re
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, NamedTuple
 from urllib.parse import urlsplit
@@ -16,13 +15,8 @@ from pydantic import (
     ValidationInfo,
 )
 
-_SECONDS = {"": 1, "ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
-_BYTES = {"": 1, "b": 1} | {
-    letter + suffix: 1024**power
-    for power, letter in enumerate("kmgt", start=1)
-    for suffix in ("", "b", "ib")
-}
-_QUANTITY = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?)\s*([a-z]*)\s*")
+from gpulb.core.units import parse_duration, parse_name, parse_size
+
 _HOST = re.compile(r"[A-Za-z0-9_.-]+")
 _POLICY_SYNONYMS = {
     "leastconn": "least_connections",
@@ -31,23 +25,6 @@ _POLICY_SYNONYMS = {
     "roundrobin": "round_robin",
     "tokenaware": "token_aware",
 }
-
-
-def _quantity(text: str, units: Mapping[str, float], expected: str) -> float:
-    spelled = text.strip().lower()
-    terms = _QUANTITY.findall(spelled)
-    whole = terms and not _QUANTITY.sub("", spelled)
-    if not whole or any(unit not in units or (not unit and len(terms) > 1) for _, unit in terms):
-        raise ValueError(f"{text!r} is not {expected}")
-    return sum(float(number) * units[unit] for number, unit in terms)
-
-
-def parse_duration(value: object) -> float:
-    return _quantity(str(value), _SECONDS, "a duration, such as 30, 500ms, 30s, 5m or 24h")
-
-
-def parse_size(value: object) -> int:
-    return int(min(_quantity(str(value), _BYTES, "a size, such as 65536, 512KB or 64MB"), 2**62))
 
 
 class Address(NamedTuple):
@@ -114,12 +91,6 @@ def _path(text: str) -> str:
     return text
 
 
-def _name(text: str) -> str:
-    if not (0 < len(text) <= 253 and text.isprintable()):
-        raise ValueError("a name must be 1 to 253 printable characters")
-    return text
-
-
 def _header_name(text: str) -> str:
     if not re.fullmatch(r"[A-Za-z0-9_-]+", text):
         raise ValueError(f"{text!r} is not a header name")
@@ -154,6 +125,6 @@ BackendUrl = Annotated[str, AfterValidator(parse_backend_url)]
 PolicyName = Annotated[str, AfterValidator(parse_policy_name)]
 UrlPath = Annotated[str, AfterValidator(_path)]
 FilePath = Annotated[Path, AfterValidator(beside_config)]
-Name = Annotated[str, AfterValidator(_name)]
+Name = Annotated[str, AfterValidator(parse_name)]
 HeaderName = Annotated[str, AfterValidator(_header_name)]
 Secret = Annotated[str, AfterValidator(_secret), PlainSerializer(lambda _: "<hidden>")]

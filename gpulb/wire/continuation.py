@@ -1,6 +1,7 @@
 """Continues a broken chat or text completion on another engine, as one stream."""
 
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 import orjson
 
@@ -35,6 +36,7 @@ class Progress:
     identity: Json = field(default_factory=dict)  # The fields that name the stream.
     text: str = ""
     tokens: int = 0
+    trailing_blank_tokens: int = 0
     has_role: bool = False
 
 
@@ -59,12 +61,14 @@ def plan_continuation(call: Call, seen: bytes) -> Continuation | None:
     changes = _with_answer(call.api, fields, shown)
     if changes is None or not _is_plain_text(fields) or "<think>" in progress.text:
         return None
-    for name in (*TOKEN_LIMIT_FIELDS, "min_tokens"):
-        if limit := count(fields.get(name)):
-            changes[name] = max(1, limit - progress.tokens)
     limit = token_limit(fields)
     at_limit = limit is not None and progress.tokens >= limit
     trimmed = progress.text[len(shown) :]
+    if trimmed and not at_limit:
+        progress.tokens -= progress.trailing_blank_tokens
+    for name in (*TOKEN_LIMIT_FIELDS, "min_tokens"):
+        if limit := count(fields.get(name)):
+            changes[name] = max(1, limit - progress.tokens)
     return Continuation(edit_object(call.body, changes), progress, trimmed, at_limit)
 
 
@@ -91,6 +95,7 @@ def _read_progress(seen: bytes) -> Progress | None:
             count(member(payload, "usage").get("completion_tokens")) or progress.tokens
         )
     progress.text = "".join(pieces)
+    progress.trailing_blank_tokens = len(list(takewhile(str.isspace, reversed(pieces))))
     return progress
 
 
