@@ -3,8 +3,13 @@
 from aiohttp import web
 
 from gpulb.app.agents import Agents
+from gpulb.app.autoscale import Autoscale
+from gpulb.app.dashboard import Dashboard
+from gpulb.app.discovery import Discovery
 from gpulb.app.feature import Feature
+from gpulb.app.jobs import Jobs
 from gpulb.app.memory import Memory
+from gpulb.app.replicas import Replicas
 from gpulb.metrics.traffic import TrafficCollector
 from gpulb.proxy.gateway import Gateway
 
@@ -15,4 +20,15 @@ def build_features(
     """The features, in the order in which they take over, and the app for the agents' port."""
     site = gateway.site
     agents = Agents(site.scheduler)
-    return [agents, Memory(site)], agents.web_app
+    jobs = Jobs(gateway)
+    replicas = Replicas(gateway, agents, jobs)
+    features = [
+        agents,
+        Discovery(site.scheduler),
+        Memory(site),
+        Autoscale(site, agents.instance_id, replicas.is_actor),
+        jobs,
+        Dashboard(site, traffic),
+        replicas,
+    ]
+    return features, agents.web_app

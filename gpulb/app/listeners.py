@@ -9,7 +9,8 @@ import ssl
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from gpulb.core.config import Config, ConflictError
+from gpulb.core.config import Config
+from gpulb.core.section import ConflictError
 from gpulb.core.values import Address
 
 log = logging.getLogger(__name__)
@@ -103,8 +104,9 @@ class Listeners:
 
 
 def _listen(name: str, address: Address, config: Config) -> Listener:
+    is_shared = name != "admin" and config.replicas is not None and config.replicas.share_port
     try:
-        return Listener(str(address), _bind(address))
+        return Listener(str(address), _bind(address, is_shared))
     except OSError as error:
         is_default = name == "admin" and "listen" not in config.admin.model_fields_set
         if is_default and error.errno == errno.EADDRINUSE:  # Such as by a second gpulb.
@@ -114,7 +116,9 @@ def _listen(name: str, address: Address, config: Config) -> Listener:
         raise CannotListenError(_KEYS[name], f"cannot listen on {address}: {cause}") from None
 
 
-def _bind(address: Address) -> socket.socket:
+def _bind(address: Address, is_shared: bool = False) -> socket.socket:
     family = socket.AF_INET6 if ":" in address.host else socket.AF_INET
     both = address.host == "::"
-    return socket.create_server(address, family=family, backlog=BACKLOG, dualstack_ipv6=both)
+    return socket.create_server(
+        address, family=family, backlog=BACKLOG, dualstack_ipv6=both, reuse_port=is_shared
+    )

@@ -14,7 +14,7 @@ _ENGINE_INFO = TypeAdapter(EngineInfo)
 
 
 class Memory(Feature):
-    """It takes over last, after the features that add backends have added theirs."""
+    """It takes over after the features that add backends have added theirs."""
 
     name = "memory"
 
@@ -27,6 +27,7 @@ class Memory(Feature):
         return {
             "secret": self._site.secret.hex(),
             "backends": {backend.url: self._of_backend(backend) for backend in scheduler.backends},
+            "served": {pool: list(keys) for pool, keys in scheduler.router.catalog.served.items()},
             "responses": list(scheduler.router.stored_responses.items()),
             "tenants": {account.config.name: account.spent(now) for account in scheduler.accounts},
         }
@@ -35,6 +36,8 @@ class Memory(Feature):
         scheduler, now = self.scheduler, monotonic()
         if "secret" in state:
             self._site.use_secret(bytes.fromhex(state["secret"]))
+        scheduler.router.last_served = {p: set(keys) for p, keys in state.get("served", {}).items()}
+        scheduler.router.catalog_changed()
         for url, saved in state.get("backends", {}).items():
             if backend := scheduler.backends.at(url):
                 self._restore_backend(backend, saved, now)

@@ -9,8 +9,9 @@ from typing import Any
 from gpulb.app.listeners import CannotListenError, Listener, Listeners
 from gpulb.app.tls import Certificates, load_certificates
 from gpulb.config.load import Check, ConfigError, load_config
-from gpulb.core.config import Config, ConflictError
+from gpulb.core.config import Config
 from gpulb.core.policy import Policy
+from gpulb.core.section import ConflictError
 from gpulb.metrics.access_log import open_log
 from gpulb.policies.registry import create_policy
 

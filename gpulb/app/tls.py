@@ -3,7 +3,8 @@
 import ssl
 from typing import NamedTuple
 
-from gpulb.core.config import Config, ConflictError, KeyPath, TlsConfig
+from gpulb.core.config import Config, TlsConfig
+from gpulb.core.section import ConflictError, KeyPath
 from gpulb.proxy.connections import backend_tls
 
 

@@ -16,10 +16,14 @@ COMMANDS = {
     "demo": "run it in front of a modelled fleet, with traffic and a live view",
     "check": "validate a config file",
     "status": "show the pools and backends of a running daemon",
+    "why": "say why a recent request went where it did",
+    "drain": "stop sending new requests to a backend",
+    "undrain": "bring a drained backend back",
     "reload": "make a running daemon reread its config file",
     "agent": "report an engine and its GPUs to the load balancer",
     "simulate": "replay a trace through the policies, in virtual time",
     "key": "make an API key for a tenant",
+    "jobs": "submit and follow batch jobs",
 }
 
 

@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, cast
 
 from gpulb.core.refusal import Refusal
 from gpulb.proxy.client_reply import ClientReply
+from gpulb.proxy.incoming import Incoming
 from gpulb.proxy.request_reader import RequestReader
 
 if TYPE_CHECKING:
     from gpulb.proxy.gateway import Gateway
 
-MOST_PIPELINED = 16
 SLOWEST_UPLOAD = 1024  # Bytes a second, on average.
 LINGER_SECONDS = 2.0
 _STALLED = Refusal(408, "request_timeout", "The request did not arrive in time.")
@@ -27,6 +27,7 @@ class ClientConnection(asyncio.Protocol):
         "_closing",
         "_gateway",
         "_idle_limit",
+        "_input_allowed",
         "_output_full",
         "_reader",
         "_reply",
@@ -46,6 +47,7 @@ class ClientConnection(asyncio.Protocol):
         self._to_backend: Callable[[bytes], None] | None = None
         self._timed_request: object = None
         self._idle_limit: float | None = None
+        self._input_allowed = True
         self._advancing = self._closing = self._output_full = False
 
     @property
@@ -100,8 +102,9 @@ class ClientConnection(asyncio.Protocol):
         to_backend(self._reader.after_upgrade)
 
     def allow_input(self, allowed: bool) -> None:
-        if self.transport.is_closing():
+        if allowed == self._input_allowed or self.transport.is_closing():
             return
+        self._input_allowed = allowed
         if allowed:
             self.transport.resume_reading()
         else:
@@ -135,24 +138,30 @@ class ClientConnection(asyncio.Protocol):
         """Start on the next request. A loop, since a reply may end before `handle` returns."""
         if self._advancing or self._closing:
             return
-        reader, was_held = self._reader, len(self._reader.ready) >= MOST_PIPELINED
+        reader = self._reader
         self._advancing = True
         try:
             while reader.ready and not (self._reply or self._output_full or self._closing):
                 request = reader.ready.popleft()
                 self._reply = reply = ClientReply(self, request)
+                if request.upload:
+                    request.upload.on_drained = self._advance
                 self._gateway.handle(request, reader.take_body(request), reply)
         finally:
             self._advancing = False
         if self._closing or self.transport.is_closing():
             return
-        if was_held:
-            self.allow_input(len(reader.ready) < MOST_PIPELINED)
-        if reader.owes_continue and not (self._reply or reader.ready):
+        if self._to_backend is None:
+            self.allow_input(not reader.is_full)
+        if reader.owes_continue and not reader.ready and self._is_turn_of(reader.current):
             reader.owes_continue = False
             self.transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
         if not self._output_full:
             self._set_deadline()
+
+    def _is_turn_of(self, request: Incoming | None) -> bool:
+        """For a request that is still arriving, with none waiting before it."""
+        return self._reply is None or bool(request and request.upload and not self._reply.status)
 
     def _set_deadline(self) -> None:
         timeouts, request = self._gateway.site.config.timeouts, self._reader.current

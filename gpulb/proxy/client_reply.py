@@ -28,6 +28,7 @@ class ClientReply:
         "_keep_alive",
         "_transport",
         "_until_close",
+        "_upload",
         "connection",
         "own_headers",
         "paused",
@@ -46,6 +47,7 @@ class ClientReply:
         self._keep_alive = request.keep_alive
         self._bodiless = request.method == b"HEAD"
         self._chunked = self._until_close = False
+        self._upload = request.upload
         self._head = b""
 
     def send(self, status: int, headers: bytes, body: bytes) -> None:
@@ -63,7 +65,8 @@ class ClientReply:
             framing, self._chunked = b"transfer-encoding: chunked\r\n", True
         else:
             self._until_close = not self._bodiless
-        if self._until_close or self.connection.is_retiring:
+        is_early = self._upload is not None and not self._upload.is_whole
+        if self._until_close or is_early or self.connection.is_retiring:
             self._keep_alive = False
         if status == 101:
             framing = b"connection: upgrade\r\nupgrade: websocket\r\n"

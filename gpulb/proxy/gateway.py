@@ -23,6 +23,7 @@ from gpulb.proxy.hints import Hints
 from gpulb.proxy.incoming import Incoming
 from gpulb.proxy.keys import Keys
 from gpulb.proxy.local import LocalRoute, LocalRoutes, Page
+from gpulb.proxy.mount import Mount, MountedCall
 from gpulb.proxy.outbound import Outbound
 from gpulb.proxy.site import Site
 from gpulb.wire.call import Call, read_call
@@ -41,6 +42,7 @@ class Gateway:
     def __init__(self, site: Site) -> None:
         self.site = site
         self.local = LocalRoutes(site.scheduler)
+        self.mounts: list[Mount] = []
         self._connections: set[ClientConnection] = set()
         self._idle_limit: float | None = None
         self._all_closed = asyncio.Event()
@@ -97,12 +99,14 @@ class Gateway:
         reply.own_headers = b"x-request-id: %b\r\n" % request_id
         if self._cors:
             reply.own_headers += self._cors.headers_for(request.fields)
-        record = Finished(request_id.decode(), _label(request), request.client, request.started_at)
+        record = Finished(request_id.decode(), request.label, request.client, request.started_at)
         try:
             if request.refusal:
                 self._refuse(request.refusal, reply, record)
             elif request.local:
                 self._answer(request.local.answer(request), "ok", reply, record)
+            elif request.mount:
+                MountedCall(self.site, request, reply, record).start(request.mount)
             elif request.matched:
                 self._forward(request, request.matched, body, reply, record)
         except RefusedError as error:
@@ -115,21 +119,24 @@ class Gateway:
 
     def _find_route(self, request: Incoming) -> None:
         method = request.method
-        if method == b"OPTIONS" and self._cors:
+        if method in (b"GET", b"HEAD"):
+            request.local = self.local.find(request.path)
+        elif method == b"OPTIONS" and self._cors:
             request.local = _PREFLIGHT
-            return
-        if method in (b"GET", b"HEAD") and (local := self.local.find(request.path)):
-            request.local = local
+        if request.local:
+            request.label = request.local.label
             return
         request.matched = matched = self.site.routes.match(request.path)
+        if matched:
+            request.label = matched.rule.endpoint.path
+            _check_form(request, matched)
+        for mount in self.mounts:
+            if label := mount.claims(request):
+                request.mount, request.label = mount, label
+                return
         if matched is None:
             self._hints.unknown_route(request.path)
             raise RefusedError(UNKNOWN_ROUTE)
-        if method not in matched.rule.methods:
-            raise bad_request("wrong_method", "This path does not take that method.", 405)
-        encoding = request.fields.get(b"content-encoding")
-        if encoding and encoding.lower() != b"identity" and matched.rule.api is not Api.OPAQUE:
-            raise bad_request("compressed_body", "Send this path's body uncompressed.", 415)
 
     def _forward(
         self, request: Incoming, matched: Matched, body: bytes, reply: ClientReply, record: Finished
@@ -162,10 +169,12 @@ class Gateway:
         reply.send(*page)
 
 
-def _label(request: Incoming) -> str:
-    if request.matched:
-        return request.matched.rule.endpoint.path
-    return request.local.label if request.local else "other"
+def _check_form(request: Incoming, matched: Matched) -> None:
+    if request.method not in matched.rule.methods:
+        raise bad_request("wrong_method", "This path does not take that method.", 405)
+    encoding = request.fields.get(b"content-encoding")
+    if encoding and encoding.lower() != b"identity" and matched.rule.api is not Api.OPAQUE:
+        raise bad_request("compressed_body", "Send this path's body uncompressed.", 415)
 
 
 def _credentials(request: Incoming) -> bytes:

@@ -4,6 +4,7 @@ import json
 import logging
 
 from gpulb.core.catalog import Catalog
+from gpulb.core.config import DEFAULT_POOL
 
 log = logging.getLogger(__name__)
 
@@ -24,8 +25,9 @@ class Hints:
     def unknown_model(self, model: str, catalog: Catalog) -> None:
         if quoted := _first_time(model, self._models):
             listing = catalog.listing()
-            example, [(backend, _), *_] = next(iter(listing.items()))
-            line = f"pools: {{{backend.pool}: {{aliases: {{{quoted}: {json.dumps(example)}}}}}}}"
+            example, servers = next(iter(listing.items()), ("MODEL", []))
+            pool = servers[0][0].pool if servers else DEFAULT_POOL
+            line = f"pools: {{{pool}: {{aliases: {{{quoted}: {json.dumps(example)}}}}}}}"
             known = ", ".join(list(listing)[:10])
             log.info("404 for the model %s (known: %s). To serve it, add `%s`", quoted, known, line)
 

@@ -6,11 +6,13 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from gpulb.core.refusal import Refusal, bad_request
+from gpulb.proxy.upload import Upload
 from gpulb.wire.http import Headers, tokens
 from gpulb.wire.routes import Matched
 
 if TYPE_CHECKING:
     from gpulb.proxy.local import LocalRoute
+    from gpulb.proxy.mount import Mount
 
 
 @dataclass(slots=True, eq=False)
@@ -33,6 +35,9 @@ class Incoming:
     refusal: Refusal | None = None
     matched: Matched | None = None
     local: LocalRoute | None = None
+    mount: Mount | None = None
+    upload: Upload | None = None  # A mount's body, in place of `pieces`.
+    label: str = "other"
     tenant: str | None = None
 
     def read_head(self, version: str) -> None:

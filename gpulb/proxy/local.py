@@ -85,7 +85,7 @@ class LocalRoutes:
     def _visible(self, request: Incoming) -> Iterator[tuple[str, list[tuple[Backend, Model]]]]:
         account = self._scheduler.accounts.get(request.tenant)
         for key, servers in self._scheduler.router.catalog.listing().items():
-            name = servers[0][1].name
+            name = servers[0][1].name if servers else key
             if account is None or account.may_use(key, name):
                 # An alias goes by its own name, and a GGUF file's directory is nobody's business.
                 yield (name if name == f"{key}:latest" else key), servers

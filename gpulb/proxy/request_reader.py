@@ -9,9 +9,11 @@ import httptools
 from gpulb.core.refusal import NO_CAPACITY, Refusal, RefusedError, bad_request
 from gpulb.proxy.incoming import Incoming
 from gpulb.proxy.site import Site
+from gpulb.proxy.upload import Upload
 from gpulb.wire.http import LARGEST_HEAD
 
 MOST_HEADERS = 256
+MOST_PIPELINED = 16
 _LARGEST_SKIPPED_BODY = 1024**2  # Reading past a refused request's body saves the connection.
 _HEAD_TOO_LARGE = Refusal(
     431, "headers_too_large", f"The headers exceed 64 KB or {MOST_HEADERS} lines."
@@ -52,6 +54,12 @@ class RequestReader:
     def is_open(self) -> bool:
         return self._parser is not None
 
+    @property
+    def is_full(self) -> bool:
+        """Whether the connection should be left unread until some of this is taken."""
+        upload = self.current and self.current.upload
+        return len(self.ready) >= MOST_PIPELINED or bool(upload and upload.is_full)
+
     def feed(self, data: bytes) -> None:
         while self._parser and data:
             self._unparsed += len(data)
@@ -73,7 +81,10 @@ class RequestReader:
         request = self.current or Incoming(self._client, monotonic())
         self.take_body(request)
         request.refusal, request.keep_alive = refusal, False
-        self.ready.append(request)
+        if request.upload:  # It is under way already, and hears of this when it reads.
+            request.upload.end(refusal)
+        else:
+            self.ready.append(request)
         self._stop()
 
     def close(self) -> None:
@@ -130,13 +141,20 @@ class RequestReader:
             protocol = request.fields.get(b"upgrade", b"").lower()
             request.is_websocket = protocol == b"websocket" and request.method == b"GET"
         self._admit(request)
+        will_be_reread = parser.should_upgrade() and not request.is_websocket
+        if will_be_reread:
+            return
+        if request.mount and not request.refusal:
+            request.upload = Upload()
+            self.ready.append(request)
         if request.length != 0:
             self._expect_body(request)
 
     def _expect_body(self, request: Incoming) -> None:
         waits = request.is_http11 and request.fields.get(b"expect", b"").lower() == b"100-continue"
         if request.refusal is None:
-            self._check_room(request.length or 0, request.length or 0)
+            if request.upload is None:
+                self._check_room(request.length or 0, request.length or 0)
             self.owes_continue = waits
         elif waits or request.length is None or request.length > _LARGEST_SKIPPED_BODY:
             raise RefusedError(request.refusal)
@@ -146,7 +164,9 @@ class RequestReader:
         assert request is not None
         self._unparsed = 0
         request.received += len(piece)
-        if request.refusal is None:
+        if request.upload:
+            request.upload.add(piece)
+        elif request.refusal is None:
             self._check_room(request.received, len(piece))
             self._site.buffered += len(piece)
             if request.pieces and len(request.pieces[-1]) < 1024:  # Or each byte could cost 40.
@@ -156,7 +176,10 @@ class RequestReader:
 
     def on_message_complete(self) -> None:
         assert self.current is not None
-        self.ready.append(self.current)
+        if self.current.upload:
+            self.current.upload.end()
+        else:
+            self.ready.append(self.current)
         self.current = None
         self.in_body = self.owes_continue = False
         self._unparsed = 0

@@ -1,0 +1,1 @@
+"""Batches and single jobs: work that is finished whatever happens."""

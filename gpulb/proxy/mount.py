@@ -1,0 +1,91 @@
+"""Client-port routes that another part of the daemon answers, with bodies of any size."""
+
+import asyncio
+import logging
+from time import monotonic
+from typing import Protocol
+
+from gpulb.core.refusal import INTERNAL_ERROR, SHUTTING_DOWN, Refusal, RefusedError, bad_request
+from gpulb.core.watcher import Finished
+from gpulb.proxy.incoming import Incoming
+from gpulb.proxy.reply import Reply
+from gpulb.proxy.site import Site
+from gpulb.wire.errors import error_reply
+
+log = logging.getLogger(__name__)
+
+
+class Mount(Protocol):
+    def claims(self, request: Incoming) -> str | None:
+        """From the head alone: a fixed label for the route, if it is this mount's.
+
+        `request.matched` is set if the path is an inference route.
+        """
+
+    async def serve(self, call: "MountedCall") -> None:
+        """End `call.reply`, or raise RefusedError. Cancelled if the client leaves."""
+
+
+class MountedCall:
+    """The body is read as it arrives, and `limits.body` does not apply to it."""
+
+    def __init__(self, site: Site, request: Incoming, reply: Reply, record: Finished) -> None:
+        self.request = request
+        self.reply = reply
+        self.record = record
+        self._site = site
+        self._writable = asyncio.Event()
+
+    def start(self, mount: Mount) -> None:
+        self.reply.source = self
+        self._task = asyncio.create_task(mount.serve(self))
+        self._task.add_done_callback(self._ended)
+
+    async def read(self) -> bytes:
+        """The next piece of the body, or nothing at its end. Raises RefusedError."""
+        assert self.request.upload is not None
+        try:
+            async with asyncio.timeout(self._site.config.timeouts.client):
+                return await self.request.upload.read()
+        except TimeoutError:
+            raise bad_request("request_timeout", "The body did not arrive in time.", 408) from None
+
+    async def write(self, data: bytes) -> None:
+        """After `reply.start`. Waits while the client is behind."""
+        self.reply.write(data)
+        while self.reply.paused:
+            self._writable.clear()
+            await self._writable.wait()
+
+    def pause(self) -> None:
+        pass  # `write` looks for itself.
+
+    def resume(self) -> None:
+        self._writable.set()
+
+    def cancel(self) -> None:
+        self.reply.source = None
+        self._task.cancel()
+
+    def interrupt(self) -> None:
+        self.cancel()
+        self._fail(SHUTTING_DOWN)
+
+    def _ended(self, task: asyncio.Task[None]) -> None:
+        record, error = self.record, None if task.cancelled() else task.exception()
+        record.result = "cancelled" if task.cancelled() else "ok"
+        if error:
+            if not isinstance(error, RefusedError):
+                log.error("request %s failed", record.id, exc_info=error)
+            refusal = error.refusal if isinstance(error, RefusedError) else INTERNAL_ERROR
+            record.result = refusal.code
+            self._fail(refusal)
+        self.reply.source = None
+        record.status, record.ended_at = self.reply.status or 499, monotonic()
+        self._site.record(record)
+
+    def _fail(self, refusal: Refusal) -> None:
+        if self.reply.status:
+            self.reply.abort()
+        else:
+            self.reply.send(*error_reply(refusal))
