@@ -9,7 +9,7 @@ import itertools
 import math
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from gpulb.sim.kv_cache import KvCache
 
@@ -28,6 +28,17 @@ class EngineSpec:
     decoder_seconds: float = 16e-6  # A step's cost for each decoding request.
     prefill_token_seconds: float = 32e-6
     prefill_position_seconds: float = 1e-9  # A prefilled token's cost for each one before it.
+
+    def slowed(self, *, prefill: float = 1, decode: float = 1) -> "EngineSpec":
+        """With each phase taking that many times as long."""
+        return replace(
+            self,
+            prefill_token_seconds=self.prefill_token_seconds * prefill,
+            prefill_position_seconds=self.prefill_position_seconds * prefill,
+            step_seconds=self.step_seconds * decode,
+            context_token_seconds=self.context_token_seconds * decode,
+            decoder_seconds=self.decoder_seconds * decode,
+        )
 
 
 @dataclass(slots=True, eq=False)

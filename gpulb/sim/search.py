@@ -27,7 +27,7 @@ def copes(
 
 
 def capacity(
-    trace: Trace, scenario: Scenario, policy: str, guess: float = 1.0, watch: Watch | None = None
+    trace: Trace, scenario: Scenario, policy: str, watch: Watch | None = None, guess: float = 1.0
 ) -> float:
     """The highest multiple of the trace's rate that meets the SLO, to within 1%.
 
@@ -52,16 +52,22 @@ def capacity(
 
 
 def gpus_needed(
-    trace: Trace, scenario: Scenario, policy: str, rate: float, watch: Watch | None = None
+    trace: Trace,
+    scenario: Scenario,
+    policy: str,
+    rate: float,
+    watch: Watch | None = None,
+    guess: int = 1,
 ) -> int | None:
     """The fewest GPUs, in the fleet's own mix, that meet the SLO. None if no number does."""
-    too_few, enough, count = 0, None, len(scenario.nodes)
-    while enough is None or enough - too_few > 1:
+    too_few, enough = 0, MOST_GPUS + 1
+    count, stride = min(max(guess, 1), MOST_GPUS), 1
+    while enough - too_few > 1:
         if copes(trace, scenario.resized(count), policy, rate, watch):
-            enough = count
-        elif count >= MOST_GPUS:
-            return None
+            enough, count = count, count - stride
         else:
-            too_few = count
-        count = min(4 * count, MOST_GPUS) if enough is None else (too_few + enough) // 2
-    return enough
+            too_few, count = count, min(count + stride, MOST_GPUS)
+        stride *= 3
+        if not too_few < count < enough:
+            count = (too_few + enough) // 2
+    return enough if enough <= MOST_GPUS else None

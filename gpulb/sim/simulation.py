@@ -39,7 +39,7 @@ class Simulation:
         self.on_reply: Callable[[], None] = lambda: None
         self._trace = trace
         self._scenario = scenario
-        self._rate = rate
+        self.rate = rate
         self._arrived = 0
         self._busy_at = 0.0
         self._learns_speeds = policy == "token_aware"
@@ -101,7 +101,7 @@ class Simulation:
     @property
     def _next_arrival(self) -> float:
         waiting = self._arrived < len(self._trace)
-        return self._trace[self._arrived].time / self._rate if waiting else self.clock.now
+        return self._trace[self._arrived].time / self.rate if waiting else self.clock.now
 
     def _arrive(self, now: float) -> None:
         call = Call(self._trace[self._arrived], self, now)

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Generic, NamedTuple, TypeVar
 
 from gpulb.core.request import Request
 from gpulb.policies.token_aware.cache import Cache
@@ -12,6 +12,7 @@ MOST_LANDMARKS = 32_768  # Of each kind, in each of two generations.
 _SHORTEST_REPEAT = 256  # Bytes. Sending "hi" again is no reason to stay.
 _HEAT_WINDOW = 4  # Heat is a count among about this many openings for each backend.
 _USES_PER_COPY = 2
+_SHARED_PREFIX_PULL = 0.05
 
 Value = TypeVar("Value")
 
@@ -47,9 +48,18 @@ class Match:
     runs: list[Run[Cache]]
     cached: dict[Cache, int]  # Tokens that each engine is believed to hold.
     home: Cache | None = None  # Where its conversation has been so far.
+    pull: float = 1.0  # How strongly it belongs there, 0 to 1.
     continues: bool = False
     heat: float = 0.0  # How many recent requests branched off where this one does.
     common: int = 0  # Tokens of a prefix so popular that every backend may as well have it.
+
+
+class Visit(NamedTuple):
+    """The start of a prompt that its backend had been sent before."""
+
+    blocks: int
+    share: float  # Of the prompt.
+    age: float
 
 
 class Affinity:
@@ -66,58 +76,75 @@ class Affinity:
 
     def match(self, request: Request, openings: Openings, backends: int) -> Match:
         runs = self.index.match(request.prefix_hashes)
-        match = Match(request, runs, {})
+        match = Match(request, runs, _cached(request, runs))
         if runs:
-            self._find_cached(match)
             self._classify(match, openings, backends)
-        if match.home is None and request.cache_key is not None:
-            match.home = self._homes.get(request.cache_key)
+        if request.cache_key is not None and not match.continues:
+            hinted = self._homes.get(request.cache_key)
+            if hinted is not None:
+                match.home, match.pull = hinted, 1.0
         return match
 
-    def record(self, match: Match, cache: Cache, openings: Openings) -> None:
-        request, hashes = match.request, match.request.prefix_hashes
-        if hashes:
-            self.index.record(hashes, match.runs, cache, cache.written)
-            self._homes.put(hashes[-1], cache)
+    def most_cached(self, request: Request) -> int:
+        return max(_cached(request, self.index.match(request.prefix_hashes)).values(), default=0)
+
+    def record(self, match: Match, cache: Cache, openings: Openings) -> Visit | None:
+        request, hashes, runs = match.request, match.request.prefix_hashes, match.runs
         if request.cache_key is not None:
             self._homes.put(request.cache_key, cache)
+        if not hashes:
+            return None
+        self.index.record(hashes, runs, cache, cache.written)
+        self._homes.put(hashes[-1], cache)
         if not match.continues:
             openings.count += 1
-            if match.runs:
-                self._forks.put(hashes[match.runs[-1][0] - 1], (match.heat, openings.count))
+            if match.heat:
+                self._forks.put(hashes[runs[-1][0] - 1], (match.heat, openings.count))
+        for end, holders in reversed(runs):
+            if cache in holders:
+                share = request.prefix_ends[end - 1] / request.prompt_bytes
+                return Visit(end, share, cache.written - holders[cache])
+        return None
 
-    def _find_cached(self, match: Match) -> None:
-        request, cached = match.request, match.cached
-        for end, holders in match.runs:
-            tokens = tokens_within(request, end)
-            for cache, stamp in holders.items():
-                if cache.written - stamp < cache.reach:
-                    cached[cache] = tokens
+    def take_back(self, request: Request, visit: Visit | None, cache: Cache) -> None:
+        """The engine never prefilled this prompt, so it has no more of it than before."""
+        self.index.forget(request.prefix_hashes, visit.blocks if visit else 0, cache)
 
     def _classify(self, match: Match, openings: Openings, backends: int) -> None:
         request, (end, holders) = match.request, match.runs[-1]
-        last = request.prefix_hashes[end - 1]
-        home = self._homes.get(last)
+        last, tokens = request.prefix_hashes[end - 1], _tokens_within(request, end)
         repeats = end == len(request.prefix_hashes)
         if repeats and request.prompt_bytes < _SHORTEST_REPEAT:
-            match.common = request.prompt_tokens
+            match.common = tokens
             return
-        if home in match.cached:
-            match.home = home
-            # One prompt sent again and again is a burst only if the copies overlap in time.
-            if not repeats or home.backend.load < _USES_PER_COPY:
-                match.continues = True
-                return
+        home = self._homes.get(last)
+        # One prompt sent again and again is a burst only if the copies overlap in time.
+        if home in match.cached and not (repeats and home.backend.load >= _USES_PER_COPY):
+            match.home, match.continues = home, True
+            return
         window = _HEAT_WINDOW * backends
         heat, counted = self._forks.get(last) or (1.0, openings.count)
         match.heat = heat = 1 + heat * math.exp(-abs(openings.count - counted) / window)
         share = heat / (1 - window * math.expm1(-openings.count / window))
         copies = len(holders)
-        if heat > _USES_PER_COPY * copies and share * backends >= copies + 0.5:
-            match.common, match.home = tokens_within(request, end), None
-        elif copies >= MOST_HOLDERS:
-            match.common = tokens_within(request, end)
+        deserves_more = heat > _USES_PER_COPY * copies and share * backends >= copies + 0.5
+        if deserves_more or copies >= MOST_HOLDERS:
+            match.common = tokens
+        elif copies == 1 and 2 * tokens >= request.prompt_tokens:
+            (holder,) = holders
+            if holder in match.cached:
+                match.home, match.pull = holder, _SHARED_PREFIX_PULL
 
 
-def tokens_within(request: Request, blocks: int) -> int:
+def _cached(request: Request, runs: list[Run[Cache]]) -> dict[Cache, int]:
+    cached = {}
+    for end, holders in runs:
+        tokens = _tokens_within(request, end)
+        for cache, stamp in holders.items():
+            if cache.written - stamp < cache.reach:
+                cached[cache] = tokens
+    return cached
+
+
+def _tokens_within(request: Request, blocks: int) -> int:
     return request.prompt_tokens * request.prefix_ends[blocks - 1] // request.prompt_bytes

@@ -1,5 +1,7 @@
 """How long one engine keeps what it has prefilled."""
 
+import math
+
 from gpulb.core.backend import Backend
 
 ASSUMED_TOKENS = 1_000_000
@@ -26,6 +28,13 @@ class Cache:
     def sized(self, capacity: int) -> None:
         if capacity != self._capacity:
             self.reach = self._capacity = capacity
+
+    def emptied(self) -> "Cache":
+        """Void every entry that names this cache, and return the one that takes its place."""
+        fresh = Cache(self.backend)
+        fresh.reach, fresh._capacity = self.reach, self._capacity
+        self.written = math.inf
+        return fresh
 
     def correct(self, age: float, sent_before: int, reported: int) -> None:
         """The engine found `reported` tokens, of a prefix that it was sent `age` tokens ago."""

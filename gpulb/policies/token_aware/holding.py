@@ -1,36 +1,46 @@
-"""Late binding: when a request is better off waiting in the proxy than inside an engine."""
+"""Late binding: when a request is better off waiting in the proxy than inside an engine.
+
+In the proxy, short prompts can pass it and it can still go elsewhere. But an engine left short
+of work loses throughput, so each rule here needs evidence that the request would have waited.
+"""
 
 from gpulb.core.request import Request
-from gpulb.policies.token_aware.ledger import LONGEST_OVERRUN, Ledger
+from gpulb.policies.token_aware.ledger import Ledger
+from gpulb.policies.token_aware.pricing import LONGEST_OVERRUN
 
-LEAD_SECONDS = 0.1  # Send the next prompt this long before the engine needs it.
-LEAD_STEPS = 2
-FULL = 1
-BETA = 2
-BCAP=.3
-_SHORTEST_SLOT_USE = 0.25  # Seconds. For quicker requests, refilling a slot late costs too much.
-_RECHECK_SECONDS = 0.25
+LEAD_SECONDS = 0.1  # The next prompt is sent this long before the engine needs it,
+LEAD_STEPS = 2.5  # or this many steps, if that is longer.
+HEADROOM = 1.0  # A long prompt leaves this much room for others, for each token over the usual.
+MOST_HEADROOM = 0.25  # As a share of the room.
+RECHECK_SECONDS = 0.25
+SHORTEST_SLOT_USE = 0.25  # Seconds. For quicker requests, refilling a slot late costs too much.
 
 
 def opens_at(ledger: Ledger, request: Request, now: float) -> float:
-    """When the backend should be ready for another prompt. `now` if it is, or may be."""
+    """When to look at this backend again. `now` if it is ready for the request, or may be."""
     backend = ledger.backend
     if slots := backend.info.slots:
-        full = backend.in_flight >= slots and ledger.request_seconds >= _SHORTEST_SLOT_USE
-        return now + _RECHECK_SECONDS if full else now
-    ceiling = ledger.room
-    if ledger.speeds.own is None:
+        full = backend.in_flight >= slots and ledger.request_seconds >= SHORTEST_SLOT_USE
+        return now + RECHECK_SECONDS if full else now
+    if _lacks_room(ledger, request.prompt_tokens):
+        return now + RECHECK_SECONDS
+    queue = ledger.prefill
+    if not ledger.queueing.seen or (now >= queue.free_at and now <= queue.due_at):
         return now
-    need = min(BETA * request.prompt_tokens, request.prompt_tokens + BCAP * ceiling)
-    if backend.in_flight and ledger.context + need > FULL * ceiling:
-        return now + _RECHECK_SECONDS
-    if not ledger.queueing.seen:
-        return now
-    step = ledger.speeds.rates.step / backend.weight
-    step *= 1 + ledger.peers.typical.context_cost * ledger.context
-    lead = max(LEAD_SECONDS, LEAD_STEPS * step)
-    late = now - ledger.due_at
-    if late > 0:
-        stuck = ledger.free_at - ledger.due_at + late > 2 * lead and late < LONGEST_OVERRUN
-        return now + _RECHECK_SECONDS if stuck else now
-    return max(now, ledger.free_at - lead)
+    lead = max(LEAD_SECONDS, LEAD_STEPS * ledger.step_seconds)
+    late = now - queue.due_at
+    if late <= 0:
+        return max(now, queue.free_at - lead)
+    # Past LONGEST_OVERRUN, only another request can show whether the engine or the one is stuck.
+    stuck = queue.free_at - queue.due_at + late > 2 * lead and late < LONGEST_OVERRUN
+    return now + RECHECK_SECONDS if stuck else now
+
+
+def _lacks_room(ledger: Ledger, tokens: int) -> bool:
+    if ledger.backend.in_flight < ledger.memory.sure_requests or not ledger.request_seconds:
+        return False
+    excess = tokens - ledger.peers.prompt_tokens
+    if excess <= 0:
+        return ledger.context + tokens > ledger.memory.ceiling
+    headroom = min(HEADROOM * excess, MOST_HEADROOM * ledger.room)
+    return ledger.context + tokens + headroom > ledger.room

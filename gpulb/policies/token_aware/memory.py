@@ -17,13 +17,14 @@ class Memory:
     until another request ended, and it creeps up again in case those were flukes.
     """
 
-    __slots__ = ("_fitted", "_held", "_stalls", "_used", "ceiling", "reported")
+    __slots__ = ("_fitted", "_held", "_stalls", "_used", "ceiling", "reported", "sure_requests")
 
     def __init__(self) -> None:
         self.ceiling = math.inf
         self.reported = False
+        self.sure_requests = 1  # So many always fit: the limit may be a count, and not tokens.
         self._held = self._used = 0.0  # Fading sums of our count and of the engine's share.
-        self._stalls: deque[float] = deque(maxlen=_STALLS_TO_BELIEVE)
+        self._stalls: deque[tuple[float, int]] = deque(maxlen=_STALLS_TO_BELIEVE)
         self._fitted = 0
 
     def read(self, load: EngineLoad | None, held: float) -> None:
@@ -35,18 +36,18 @@ class Memory:
         self._used = _READING_MEMORY * self._used + load.kv_used
         # Requests that share a prefix share its memory, so more may fit than the capacity says.
         fitting = (self._held + load.kv_capacity) / (self._used + 1)
-        self.ceiling, self.reported = max(load.kv_capacity, fitting), True
+        self.ceiling, self.reported, self.sure_requests = max(load.kv_capacity, fitting), True, 1
 
-    def stalled(self, held: float) -> None:
-        """A prompt waited for room, and got it when requests held this much, itself included."""
-        self._stalls.append(held)
+    def stalled(self, held: float, requests: int) -> None:
+        """A prompt waited for room, and then ran among this many, itself included."""
+        self._stalls.append((held, requests))
         self._fitted = 0
         if len(self._stalls) == _STALLS_TO_BELIEVE:
-            self.ceiling = max(self._stalls)
+            self.ceiling = max(held for held, _ in self._stalls)
+            self.sure_requests = min(requests for _, requests in self._stalls)
 
     def fitted(self, held: float) -> None:
         if self.ceiling < math.inf:
             self._fitted += 1
-            if held > self._stalls[-1]:
-                self._stalls[-1] = held
-            self.ceiling = max(self._stalls) * (1 + (self._fitted / _DOUBLES_AFTER) ** 2)
+            growth = 1 + 2 * self._fitted / (_DOUBLES_AFTER**2 + self._fitted**2)
+            self.ceiling = max(self.ceiling * growth, held)

@@ -3,63 +3,71 @@
 from collections.abc import Sequence
 
 from gpulb.policies.token_aware.affinity import Match
-from gpulb.policies.token_aware.ledger import (
-    LONGEST_OVERRUN,
-    REQUEST_TOKENS,
-    Ledger,
-    prefill_work,
-)
+from gpulb.policies.token_aware.ledger import REQUEST_TOKENS, Ledger
+from gpulb.policies.token_aware.prefill import prefill_work
 
+# Each weight is what a second of some delay counts for, beside one before a first token.
 PREFILL_WEIGHT = 3.0  # It delays this request and those that come next, and it evicts cache.
-DECODE_WEIGHT = 0.03  # A second spread over a reply hurts less than one before its first token.
-STALL_WEIGHT = 0.25
-CROWD_WEIGHT = 0.25
+STALL_WEIGHT = 0.2  # Every other reply stands still during a prefill.
+CROWD_WEIGHT = 0.25  # Every other reply's steps lengthen by this one's context.
+DECODE_WEIGHT = 0.03  # Its own steps.
+UNSTREAMED_WAIT_WEIGHT = 0.4  # Nobody is watching for that first token.
+OVERRUN_WEIGHT = 2.0  # A first token that is late is likely to be later still.
+LONGEST_OVERRUN = 2.0
+
+ROOMY = 0.45  # Up to this share of its room, a backend's price is not marked up.
+FULL_MARKUP = 2.2
+FULL_SECONDS = 0.4
 MODEL_LOAD_SECONDS = 10.0
-NEARLY_FULL = 0.7
-FULL_SECONDS = 1.5
-FULL_MULT=1.5
-OVERRUN_WEIGHT = 2.0
-WAIT_WEIGHT=1
-UNWAIT=.3
 
 
 def prices(match: Match, ledgers: Sequence[Ledger], now: float) -> list[float]:
+    """The innermost loop of every decision, which is why it calls so little."""
     request, peers = match.request, ledgers[0].peers
     prompt, cached, common = request.prompt_tokens, match.cached, match.common
     output = peers.expected_output(request)
     context = prompt + output / 2 + REQUEST_TOKENS
-    context_cost = peers.typical.context_cost
+    own_steps = DECODE_WEIGHT * output
+    context_cost = peers.rates.context_cost
+    crowding = CROWD_WEIGHT * output * context_cost * context
+    wait_weight = 1.0 if request.stream else UNSTREAMED_WAIT_WEIGHT
     cold_work = prefill_work(prompt, common)
     result = []
     for ledger in ledgers:
-        backend, rates = ledger.backend, ledger.speeds.rates
+        backend, rates, queue = ledger.backend, ledger.speeds.rates, ledger.prefill
         others, held = backend.load, ledger.context + context
-        price = ledger.free_at - now if ledger.free_at > now else 0.0
-        if now > ledger.due_at:
-            price = ledger.free_at - ledger.due_at
-            price += min(OVERRUN_WEIGHT * (now - ledger.due_at), LONGEST_OVERRUN)
         if others > backend.in_flight:
             held += (others - backend.in_flight) * (peers.prompt_tokens + REQUEST_TOKENS)
         tokens = cached.get(ledger.cache, 0)
         work = prefill_work(prompt, tokens) if tokens > common else cold_work
         prefill = rates.prefill * work * (PREFILL_WEIGHT + STALL_WEIGHT * others)
-        decode = DECODE_WEIGHT * (1 + context_cost * held) + CROWD_WEIGHT * context_cost * context * others
-        price = (WAIT_WEIGHT if request.stream else UNWAIT) * price + (prefill + rates.step * output * decode) / backend.weight
-        if held > NEARLY_FULL * ledger.room:
-            price += (FULL_SECONDS + FULL_MULT * price) * (held / ledger.room - NEARLY_FULL)
-        info = backend.info
-        if info.slots and others >= info.slots:
-            each = ledger.request_seconds or price
-            price += each * (others + 1 - info.slots) / info.slots
-        if info.loaded is not None and not backend.has_loaded(request.model):
-            price = 2 * price + MODEL_LOAD_SECONDS
+        decode = rates.step * (own_steps * (1 + context_cost * held) + crowding * others)
+        price = (prefill + decode) / backend.weight
+        if now > queue.due_at:
+            overrun = min(OVERRUN_WEIGHT * (now - queue.due_at), LONGEST_OVERRUN)
+            price += wait_weight * (queue.free_at - queue.due_at + overrun)
+        elif now < queue.free_at:
+            price += wait_weight * (queue.free_at - now)
+        if held > ROOMY * ledger.room:
+            price += (FULL_MARKUP * price + FULL_SECONDS) * (held / ledger.room - ROOMY)
+        if backend.info.slots or backend.info.loaded is not None:
+            price += _wait_to_start(ledger, request.model, price)
         result.append(price)
     return result
 
 
-def opaque_prices(ledgers: Sequence[Ledger]) -> list[float]:
+def opaque_prices(ledgers: Sequence[Ledger], model: str | None) -> list[float]:
     """For a body that gpulb cannot read: least connections, weighted by time per request."""
     return [
-        (ledger.backend.load + 1) * ledger.opaque_factor / ledger.backend.weight
+        (ledger.backend.load + 1) * ledger.durations.slowness / ledger.backend.weight
+        + (0 if ledger.backend.has_loaded(model) else MODEL_LOAD_SECONDS)
         for ledger in ledgers
     ]
+
+
+def _wait_to_start(ledger: Ledger, model: str | None, price: float) -> float:
+    backend, wait = ledger.backend, 0.0
+    slots = backend.info.slots
+    if slots and backend.load >= slots:
+        wait = max(ledger.request_seconds, price) * (backend.load + 1 - slots) / slots
+    return wait if backend.has_loaded(model) else wait + price + MODEL_LOAD_SECONDS

@@ -39,7 +39,7 @@ class Rates:
         self.step = step
 
 
-class Typical(Rates):
+class TypicalRates(Rates):
     """What is usual among backends that serve the same model."""
 
     __slots__ = ("context_cost", "samples")
@@ -63,12 +63,12 @@ class Speeds:
     of several equal backends the favourite.
     """
 
-    __slots__ = ("_covariance", "_typical", "own", "rates", "sampled_at")
+    __slots__ = ("_covariance", "_sampled_at", "_typical", "own", "rates")
 
-    def __init__(self, typical: Typical) -> None:
+    def __init__(self, typical: TypicalRates) -> None:
         self.rates: Rates = typical
         self.own: Rates | None = None
-        self.sampled_at = -math.inf
+        self._sampled_at = -math.inf
         self._typical = typical
         self._covariance = (_LIKE_PEERS, 0.0, _LIKE_PEERS)
 
@@ -76,35 +76,35 @@ class Speeds:
         self.rates = self.own = rates
         self._typical.include(rates)
 
-    def doubt(self, now: float) -> None:
-        """A backend that seems slow gets no requests, and so no chance to show otherwise."""
-        if self.sampled_at > -math.inf and self.own is not None:
-            own, typical = self.own, self._typical
-            own.prefill = min(own.prefill, math.sqrt(own.prefill * typical.prefill))
-            own.step = min(own.step, math.sqrt(own.step * typical.step))
-            self._covariance = (_LIKE_PEERS, 0.0, _LIKE_PEERS)
+    def doubt(self) -> None:
+        """Take it to be halfway back to its peers, if it seemed slower than they are."""
+        if own := self.own:
+            own.prefill = min(own.prefill, math.sqrt(own.prefill * self._typical.prefill))
+            own.step = min(own.step, math.sqrt(own.step * self._typical.step))
             self._settle(own)
-        self.sampled_at = now
 
     def observe(
-        self, seconds: float, prefilled: float, steps: float, context: float, now: float
+        self,
+        seconds: float,
+        weight: float,
+        prefilled: float,
+        steps: float,
+        context: float,
+        now: float,
     ) -> None:
-        """`seconds` is scaled to weight 1."""
         typical = self._typical
         own = self.own or self._start_from_peers(now)
         crowding = typical.context_cost * context
         prefilling, stepping = own.prefill * prefilled, own.step * steps * (1 + crowding)
         expected = prefilling + stepping
-        if expected <= 0:
-            return
         a, b = prefilling / expected, stepping / expected
-        drift = _DRIFT_PER_SAMPLE + _DRIFT_PER_SECOND * min(now - self.sampled_at, FORGET_AFTER)
+        drift = _DRIFT_PER_SAMPLE + _DRIFT_PER_SECOND * min(now - self._sampled_at, FORGET_AFTER)
         aa, ab, bb = self._covariance
         aa, bb = min(aa + drift, _UNKNOWN), min(bb + drift, _UNKNOWN)
         toward_a, toward_b = aa * a + ab * b, ab * a + bb * b
         doubt = toward_a * a + toward_b * b
         variance = doubt + _NOISE
-        error = math.log((seconds + _JITTER) / (expected + _JITTER))
+        error = math.log((seconds + _JITTER) / (expected / weight + _JITTER))
         if doubt < 2 * _LIKE_PEERS:
             limit = _LARGEST_SURPRISE * math.sqrt(variance)
             error = max(-limit, min(error, limit))
@@ -114,14 +114,14 @@ class Speeds:
         own.prefill = max(own.prefill * math.exp(gain_a * error), 1e-8)
         own.step = max(own.step * math.exp(gain_b * error), 1e-6)
         self._covariance = (aa - gain_a * toward_a, ab - gain_a * toward_b, bb - gain_b * toward_b)
-        self.sampled_at = now
+        self._sampled_at = now
         typical.include(own)
         self._settle(own)
 
     def _start_from_peers(self, now: float) -> Rates:
         self.own = Rates(self._typical.prefill, self._typical.step)
         self._covariance = (_UNKNOWN, _UNKNOWN / 2, _UNKNOWN)
-        self.sampled_at = now
+        self._sampled_at = now
         return self.own
 
     def _settle(self, own: Rates) -> None:

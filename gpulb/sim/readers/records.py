@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Iterable
+from statistics import fmean
 
 from xxhash import xxh3_64_intdigest
 
+from gpulb.core.tenants import ASSUMED_OUTPUT_TOKENS
 from gpulb.sim.readers.rows import Row, TraceError
 from gpulb.sim.trace import Arrival, Chain, seen_as_messages, seen_as_text
 
@@ -27,8 +29,9 @@ class Requests:
 
     def __init__(self, rows: Iterable[Row]) -> None:
         self._logged: dict[int, tuple[Chain, int]] = {}  # A chain with this hash, and how far in.
-        known = [_count(row, "output") for row in rows if "route" in row.values and _served(row)]
-        self._usual_output = round(sum(known) / len(known)) if known else 1
+        served = [row for row in rows if "route" in row.values and _served(row)]
+        known = [output for row in served if (output := _count(row, "output"))]
+        self._usual_output = round(fmean(known)) if known else ASSUMED_OUTPUT_TOKENS
 
     def read(self, row: Row, time: float) -> Arrival:
         prompt = max(_count(row, "prompt"), 1)

@@ -1,0 +1,122 @@
+"""Reads the fleet to simulate, from a fleet file or from the daemon's own config."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, NamedTuple, Self
+
+from pydantic import Field, model_validator
+
+from gpulb.config.load import ConfigError, read_file, validate
+from gpulb.core.config import Config, QueueConfig
+from gpulb.core.section import ConflictError, Section
+from gpulb.core.values import Amount, Count, Duration, DurationOrZero, Name
+from gpulb.sim.engine import EngineSpec
+from gpulb.sim.scenario import Fault, NodeSpec, Scenario, Slo
+from gpulb.sim.search import MOST_GPUS
+
+Speed = Annotated[float, Field(ge=0.001, le=1000)]
+_H100, _SLO = EngineSpec(), Slo()
+
+
+class GpuKind(Section):
+    name: Name = "gpu"
+    count: Annotated[int, Field(gt=0, le=MOST_GPUS)] = 1
+    speed: Speed = 1
+    prefill_tokens_per_second: Annotated[float, Field(ge=1, le=1e9)] | None = None
+    decode_tokens_per_second: Annotated[float, Field(ge=0.1, le=1e6)] | None = None
+    kv_tokens: Count = _H100.kv_tokens
+    slots: Count | None = None
+    weight: Annotated[Amount, Field(gt=0)] | None = None
+    max_concurrency: Count | None = None
+
+    @model_validator(mode="after")
+    def _say_speed_once(self) -> Self:
+        both = self.prefill_tokens_per_second and self.decode_tokens_per_second
+        if both and "speed" in self.model_fields_set:
+            raise ConflictError(("speed",), "does nothing beside both rates; remove it")
+        return self
+
+    @property
+    def engine(self) -> EngineSpec:
+        prefill = (self.prefill_tokens_per_second or 0) * _H100.prefill_token_seconds or self.speed
+        decode = (self.decode_tokens_per_second or 0) * _H100.step_seconds or self.speed
+        return replace(
+            _H100.slowed(decode=prefill / decode),
+            speed=prefill,
+            kv_tokens=self.kv_tokens,
+            slots=self.slots,
+        )
+
+
+class FaultEntry(Section):
+    gpu: Name
+    at: DurationOrZero
+    lasts: Duration = 1e9
+    speed: Annotated[float, Field(ge=0, le=1)] = 0
+
+
+class SloSection(Section):
+    first_token: DurationOrZero = _SLO.first_token
+    per_prompt_token: DurationOrZero = _SLO.per_prompt_token
+    rest: DurationOrZero = _SLO.rest
+    per_output_token: DurationOrZero = _SLO.per_output_token
+    attainment: Annotated[float, Field(gt=0, le=1)] = _SLO.attainment
+
+
+class FleetFile(Section):
+    gpus: Annotated[tuple[GpuKind, ...], Field(min_length=1, max_length=MOST_GPUS)]
+    faults: tuple[FaultEntry, ...] = ()
+    slo: SloSection = SloSection()
+    queue: QueueConfig = QueueConfig()
+
+    @property
+    def nodes(self) -> tuple[NodeSpec, ...]:
+        """They are numbered within each name: h100-1, h100-2."""
+        counts: dict[str, int] = {}
+        nodes = []
+        for kind in self.gpus:
+            for _ in range(kind.count):
+                counts[kind.name] = number = counts.get(kind.name, 0) + 1
+                name = f"{kind.name[:240]}-{number}"
+                nodes.append(NodeSpec(name, kind.engine, kind.weight, kind.max_concurrency))
+        return tuple(nodes)
+
+    @model_validator(mode="after")
+    def _check_fleet(self) -> Self:
+        if sum(kind.count for kind in self.gpus) > MOST_GPUS:
+            raise ConflictError(("gpus",), f"lists more than {MOST_GPUS} GPUs")
+        names = [node.name for node in self.nodes]
+        for index, fault in enumerate(self.faults):
+            if fault.gpu not in names:
+                message = f"there is no GPU {fault.gpu!r}; they are {names[0]} to {names[-1]}"
+                raise ConflictError(("faults", index, "gpu"), message)
+        return self
+
+
+class Described(NamedTuple):
+    scenario: Scenario
+    policies: tuple[str, ...] = ()  # Those that a config names.
+
+
+def read_fleet(path: Path) -> Described:
+    document = read_file(path)
+    keys = document.value.keys() if isinstance(document.value, dict) else set()
+    if "gpus" not in keys and keys & {"backends", "agents", "pools", "listen"}:
+        return _from_config(validate(Config, document, path), path)
+    file = validate(FleetFile, document, path)
+    faults = tuple(Fault(fault.gpu, fault.at, fault.lasts, fault.speed) for fault in file.faults)
+    return Described(Scenario(file.nodes, faults, Slo(**file.slo.model_dump()), file.queue))
+
+
+def _from_config(config: Config, path: Path) -> Described:
+    """A config says nothing of speed but its weights, so the heaviest is taken as the H100."""
+    backends = [backend for backend in config.backends if backend.weight]
+    if not backends:
+        raise ConfigError(f"{path}: lists no backend with a weight; describe them under `gpus`")
+    heaviest = max(backend.weight for backend in backends)
+    nodes = tuple(
+        NodeSpec(b.name, EngineSpec(speed=b.weight / heaviest), b.weight, b.max_concurrency)
+        for b in backends
+    )
+    policies = tuple(dict.fromkeys(config.policy_of(backend.pool) for backend in backends))
+    return Described(Scenario(nodes, queue=config.queue), policies)

@@ -1,0 +1,106 @@
+"""Measure the CPU time that a policy spends on one request, for fleets of several sizes."""
+
+import argparse
+import gc
+import random
+import time
+from collections import deque
+from statistics import median
+
+from gpulb.core.config import BackendConfig, Config
+from gpulb.core.policy import Policy
+from gpulb.core.refusal import Refusal
+from gpulb.core.request import BYTES_PER_TOKEN, Request
+from gpulb.core.scheduler import Scheduler
+from gpulb.core.ticket import Attempt, Outcome, Ticket
+from gpulb.policies.registry import create_policy
+from gpulb.sim.trace import Chain, seen_as_text
+from loadtest import command
+
+HOOKS = ("choose", "started", "first_token", "ended")
+REQUESTS = 20_000
+IN_FLIGHT_PER_BACKEND = 4
+_BLOCK_TOKENS = 64
+
+
+class _Owner:
+    def assigned(self, attempt: Attempt) -> None:
+        """There is nothing to send."""
+
+    def refused(self, refusal: Refusal) -> None:
+        raise command.LoadTestError(refusal.message)
+
+    def evicted(self) -> None:
+        """No backend is ever lost."""
+
+
+def _request(rng: random.Random, size: int, conversations: int) -> Request:
+    """A quarter is one system prompt, half is one of the conversations, and a quarter is new."""
+    blocks = max(size // BYTES_PER_TOKEN // _BLOCK_TOKENS, 4)
+    parts = (0, *[1 + rng.randrange(conversations)] * 2, rng.getrandbits(60))
+    hashes = [parts[4 * block // blocks] for block in range(blocks)]
+    seen = seen_as_text(Chain(hashes, [_BLOCK_TOKENS * (block + 1) for block in range(blocks)]))
+    return Request(
+        stream=True,
+        generates=True,
+        prompt_bytes=seen.ends[-1],
+        prefix_hashes=seen.hashes,
+        prefix_ends=seen.ends,
+    )
+
+
+def _time_hooks(policy: Policy) -> dict[str, list[int]]:
+    samples: dict[str, list[int]] = {hook: [] for hook in HOOKS}
+    for hook in HOOKS:
+
+        def timed(*args: object, call: object = getattr(policy, hook), hook: str = hook) -> object:
+            assert callable(call)
+            start = time.perf_counter_ns()
+            result = call(*args)
+            samples[hook].append(time.perf_counter_ns() - start)
+            return result
+
+        setattr(policy, hook, timed)
+    return samples
+
+
+def measure(name: str, backends: int, size: int) -> list[float]:
+    """The median microseconds of each hook, once the policy has warmed up."""
+    rng, policy, owner = random.Random(0), create_policy(name, random.Random(0)), _Owner()
+    samples = _time_hooks(policy)
+    fleet = tuple(BackendConfig(url=f"http://gpu-{number}") for number in range(backends))
+    scheduler = Scheduler(Config(policy=name, backends=fleet), {name: policy}, 0.0)
+    for backend in scheduler.backends:
+        scheduler.fleet.probe_passed(backend, 0.0)
+    running: deque[Ticket] = deque()
+    interval = 2 / (IN_FLIGHT_PER_BACKEND * backends)
+    for number in range(REQUESTS):
+        now, ticket = number * interval, Ticket(_request(rng, size, 10 * backends), owner)
+        scheduler.submit(ticket, now)
+        assert ticket.attempt is not None
+        scheduler.first_token(ticket.attempt, now + interval / 2)
+        ticket.attempt.events = 200
+        running.append(ticket)
+        if len(running) > IN_FLIGHT_PER_BACKEND * backends:
+            scheduler.release(running.popleft(), Outcome.OK, now + interval / 2)
+    return [median(samples[hook][REQUESTS // 4 :]) / 1000 for hook in HOOKS]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m loadtest.decision", description=__doc__)
+    parser.add_argument("--policy", default="token_aware")
+    parser.add_argument("--backends", type=command.count, nargs="+", default=[2, 8, 32, 1000])
+    args = parser.parse_args()
+    gc.freeze()
+    rows = []
+    for backends in args.backends:
+        for kilobytes in (1, 48):
+            times = measure(args.policy, backends, kilobytes * 1024)
+            figures = (f"{micros:.1f}" for micros in (*times, sum(times)))
+            rows.append([f"{backends:,} backends, {kilobytes} KB", *figures])
+    print(f"Median µs a request for {args.policy}, on {command.machine()}\n")
+    print(command.markdown_table(["", *HOOKS, "total"], rows))
+
+
+if __name__ == "__main__":
+    main()
