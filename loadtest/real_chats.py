@@ -45,6 +45,7 @@ class Reply:
     opens_chat: bool
     prompt_tokens: int
     cached_tokens: int
+    prefill_seconds: float  # By the engine's own clock.
     first_token_seconds: float
     total_seconds: float
 
@@ -84,7 +85,7 @@ async def ask(session: aiohttp.ClientSession, messages: list[dict[str, str]]) ->
         "stream": True,
         "stream_options": {"include_usage": True},
     }
-    answer, first_token, usage = "", None, None
+    answer, first_token, last_event = "", None, {}
     start = time.perf_counter()
     async with session.post("/v1/chat/completions", json=body) as response:
         if not response.ok:
@@ -92,20 +93,20 @@ async def ask(session: aiohttp.ClientSession, messages: list[dict[str, str]]) ->
         async for line in response.content:
             if not line.startswith(b"data: {"):
                 continue
-            event = json.loads(line.removeprefix(b"data: "))
+            last_event = event = json.loads(line.removeprefix(b"data: "))
             if "error" in event:
                 raise LoadTestError(f"a turn failed: {event['error']}")
-            usage = event.get("usage") or usage
             for choice in event["choices"]:
                 if text := choice["delta"].get("content"):
                     answer += text
                     first_token = first_token or time.perf_counter()
-    if first_token is None or usage is None:
+    if first_token is None or not (usage := last_event.get("usage")):
         raise LoadTestError("a turn ended without its text or its token counts")
     return answer, Reply(
         opens_chat=len(messages) == 1,
         prompt_tokens=usage["prompt_tokens"],
         cached_tokens=usage["prompt_tokens_details"]["cached_tokens"],
+        prefill_seconds=last_event["timings"]["prompt_ms"] / 1000,
         first_token_seconds=first_token - start,
         total_seconds=time.perf_counter() - start,
     )
@@ -118,6 +119,7 @@ async def play(policy: str, chats: Sequence[Sequence[Turn]]) -> list[Reply]:
             aiohttp.ClientSession(gpulb.url, timeout=aiohttp.ClientTimeout()) as session,
         ):
             played = await asyncio.gather(*(converse(session, chat) for chat in chats))
+        progress(f"  the servers took {first.requests_started} and {second.requests_started} turns")
     return [reply for replies in played for reply in replies]
 
 
@@ -125,11 +127,13 @@ def figures(replies: Sequence[Reply]) -> dict[str, str]:
     later = [reply for reply in replies if not reply.opens_chat]
     cached = sum(reply.cached_tokens for reply in later)
     computed = sum(reply.prompt_tokens - reply.cached_tokens for reply in replies)
+    prefill = sum(reply.prefill_seconds for reply in replies)
     waits = sorted(reply.first_token_seconds for reply in later)
     return {
         "turns": f"{len(replies)}",
         "prompt tokens computed": f"{computed:,}",
         "prompt tokens cached": f"{sum(reply.cached_tokens for reply in replies):,}",
+        "prefill time, by the engines": f"{prefill:.0f} s",
         "follow-ups: share cached": f"{cached / sum(reply.prompt_tokens for reply in later):.0%}",
         "follow-ups: first token, mean": f"{statistics.fmean(waits):.2f} s",
         "follow-ups: first token, median": f"{statistics.median(waits):.2f} s",
