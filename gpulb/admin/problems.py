@@ -1,0 +1,85 @@
+"""Reads the status document for what an operator should know of, so that all views agree."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+from gpulb.admin.words import counted
+from gpulb.wire.jsonbody import Json
+
+ERROR, WARNING = "error", "warning"
+MOST_PROBLEMS = 20
+_NAMES_SHOWN = 3
+
+
+def find_problems(status: Json, failed_requests: int) -> list[Json]:
+    """Errors first. A drain is somebody's wish, and so no problem."""
+    found = [*_of_daemon(status, failed_requests), *_of_pools(status), *_of_backends(status)]
+    found.sort(key=lambda problem: problem[0] != ERROR)
+    if len(found) > MOST_PROBLEMS:
+        level, _ = found[MOST_PROBLEMS - 1]
+        found[MOST_PROBLEMS - 1 :] = [(level, f"and {len(found) - MOST_PROBLEMS + 1} more")]
+    return [{"level": level, "text": text} for level, text in found]
+
+
+def _of_daemon(status: Json, failed_requests: int) -> Iterator[tuple[str, str]]:
+    if failed_requests:
+        yield ERROR, f"{counted(failed_requests, 'request')} failed in the last minute"
+    if error := status.get("config_error"):
+        causes = "; ".join(error.splitlines())
+        yield WARNING, f"the last reload was refused, so the old config stays: {causes}"
+    if (replicas := status.get("replicas")) and not replicas["connected"]:
+        yield WARNING, f"out of touch with other replicas: {replicas.get('error') or 'connecting'}"
+
+
+def _of_pools(status: Json) -> Iterator[tuple[str, str]]:
+    serving = {backend["pool"] for backend in status["backends"] if backend["state"] == "ready"}
+    peopled = {backend["pool"] for backend in status["backends"]}
+    for pool in status["pools"]:
+        name, autoscale = pool["name"], pool.get("autoscale")
+        if name not in serving and not _is_scaled_to_zero(pool):
+            level = ERROR if (name in peopled or not serving) and not autoscale else WARNING
+            yield level, f"pool {name} has no ready backend"
+        if error := (autoscale or {}).get("error"):
+            yield WARNING, f"pool {name} cannot scale: {error}"
+        if error := (pool.get("discovery") or {}).get("error"):
+            yield WARNING, f"pool {name} keeps its last known backends: {error}"
+
+
+def _of_backends(status: Json) -> Iterator[tuple[str, str]]:
+    """Backends with the same trouble share a line."""
+    # Under autoscaling, listed backends are down whenever they are not needed.
+    satisfied = {pool["name"] for pool in status["pools"] if _has_enough(pool, status)}
+    troubled = defaultdict(list)
+    for backend in status["backends"]:
+        if backend["state"] == "down" and backend["pool"] in satisfied and not backend.get("gpus"):
+            continue
+        for trouble in _troubles(backend):
+            troubled[trouble].append(backend["name"])
+    for (level, words), names in troubled.items():
+        listed = ", ".join(names[:_NAMES_SHOWN])
+        more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
+        yield level, f"{listed}{more} {'is' if len(names) == 1 else 'are'} {words}"
+
+
+def _troubles(backend: Json) -> Iterator[tuple[str, str]]:
+    agent = backend.get("agent") or {}
+    if backend["state"] == "down":
+        yield ERROR, f"down: {backend['reason']}"
+    elif agent.get("silent"):
+        yield WARNING, "without GPU readings: the agent is silent"
+    elif agent.get("problem"):
+        yield WARNING, f"reporting: {agent['problem']}"
+    if causes := backend.get("weight_lowered_by"):
+        yield WARNING, f"given less traffic, because of {' and '.join(causes)} on a GPU"
+
+
+def _is_scaled_to_zero(pool: Json) -> bool:
+    return bool(pool.get("autoscale")) and pool.get("desired_backends") == 0
+
+
+def _has_enough(pool: Json, status: Json) -> bool:
+    if not pool.get("autoscale"):
+        return False
+    members = (backend for backend in status["backends"] if backend["pool"] == pool["name"])
+    desired: int = pool.get("desired_backends") or 0
+    return sum(backend["state"] == "ready" for backend in members) >= desired

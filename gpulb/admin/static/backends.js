@@ -1,0 +1,173 @@
+// The table of backends, and the sheet that tells all about one.
+
+import { h } from "./dom.js";
+import { UNKNOWN, amount, celsius, counted, gibibytes, percent, price, whole } from "./format.js";
+import { STATES, choices, dotted, empty, facts, gauge, stateBadge, table } from "./parts.js";
+
+const FIRST_ROWS = 20;
+const NEARLY_FULL = 0.9;
+
+export function stateChoices({ status, state: chosen }, actions) {
+  const count = (state) => status.backends.filter((backend) => backend.state === state).length;
+  const present = STATES.filter((state) => count(state) || state === chosen).reverse();
+  const options = present.map((state) => [state, [state, h("b", count(state))]]);
+  return choices([["", ["all", h("b", status.backends.length)]], ...options], chosen, actions.showState);
+}
+
+export function backendTable({ status, state, filter, showAll }, actions) {
+  const words = filter.toLowerCase().split(/\s+/);
+  const matching = status.backends.filter(
+    (backend) => (!state || backend.state === state) && matches(backend, words),
+  );
+  if (!matching.length) return empty(status.backends.length ? "No backend matches." : "None yet.");
+  const rows = showAll ? matching : matching.slice(0, FIRST_ROWS);
+  return [
+    table(columns(status, actions), rows, (backend) => backend.url),
+    matching.length > FIRST_ROWS &&
+      h("button.more", { onclick: actions.toggleAll }, showAll ? "Show fewer" : `Show all ${matching.length}`),
+  ];
+}
+
+export function backendSheet(backend, actions) {
+  const { engine_load: load, agent } = backend;
+  return [
+    h("p.spread", h("span", stateBadge(backend.state), " ", remarks(backend)), drainButton(backend, actions)),
+    facts(
+      ["URL", backend.url],
+      ["Pool", backend.pool],
+      ["Engine", backend.engine],
+      ["Models", backend.models.join(", ")],
+      ["Labels", labels(backend).join(", ")],
+      ["Weight", dotted(amount(backend.effective_weight), lowered(backend))],
+      ["In flight", dotted(whole(backend.in_flight), backend.max_concurrency && `at most ${backend.max_concurrency}`)],
+      ["Engine's count", load && `${whole(load.running)} running, ${whole(load.waiting)} waiting`],
+      ["From elsewhere", load?.outside_requests > 0 && counted(load.outside_requests, "request")],
+      ["KV cache", load?.kv_used != null && dotted(percent(load.kv_used), load.kv_capacity && `room for ${amount(load.kv_capacity)} tokens`)],
+      ["Learned speed", backend.decode_tokens_per_second && `${speeds(backend)} tokens a second (prefill / decode)`],
+      ["Cost", backend.cost_per_hour != null && `${price(backend.cost_per_hour)} an hour`],
+      ["Agent", agent && dotted(`reported ${Math.round(agent.last_report_seconds)} s ago`, agent.instance_id)],
+    ),
+    backend.gpus.map(gpuFacts),
+  ];
+}
+
+function matches(backend, words) {
+  const { name, url, pool, models, gpus } = backend;
+  const texts = [name, url, pool, ...models, ...labels(backend), ...gpus.map((gpu) => gpu.name)];
+  const haystack = texts.join("\n").toLowerCase();
+  return words.every((word) => haystack.includes(word));
+}
+
+/** A column that no backend can fill is left out. */
+function columns({ backends, pools }, actions) {
+  const busiest = Math.max(...backends.map((backend) => backend.in_flight), 8);
+  const any = (read) => backends.some((backend) => read(backend) != null);
+  const kv = (backend) => backend.engine_load?.kv_used;
+  return [
+    {
+      title: "Backend",
+      class: "subject",
+      cell: (b) => [
+        h("button.link", { onclick: () => actions.inspect(b) }, b.name),
+        h("small", dotted(pools.length > 1 && b.pool, hardware(b) || b.engine, ...labels(b))),
+      ],
+    },
+    { title: "State", class: "state", cell: (b) => [stateBadge(b.state), h("small", remarks(b))] },
+    {
+      title: "In flight",
+      cell: (b) => gauge(b.in_flight / (b.max_concurrency ?? busiest), whole(b.in_flight)),
+    },
+    {
+      title: "Tokens/s",
+      hint: "Output tokens a second, over the last minute",
+      class: "number",
+      cell: (b) => amount(b.traffic?.output_tokens_per_second),
+    },
+    any((b) => b.decode_tokens_per_second) && {
+      title: "Prefill / decode",
+      hint: "Its learned speed, in tokens a second",
+      class: "number",
+      cell: speeds,
+    },
+    any(kv) && {
+      title: "KV cache",
+      cell: (b) => gauge(kv(b), percent(kv(b)), kv(b) > NEARLY_FULL && "warning"),
+    },
+    ...(any((b) => b.gpus[0]) ? GPU_COLUMNS : []),
+    { title: "", class: "action", cell: (b) => drainButton(b, actions) },
+  ].filter(Boolean);
+}
+
+const utilization = (backend) => highest(backend, (gpu) => gpu.utilization);
+
+const GPU_COLUMNS = [
+  {
+    title: "GPU busy",
+    hint: "Near 100% with one request or a hundred, so it is no measure of load",
+    cell: (b) => gauge(utilization(b), percent(utilization(b)), "quiet"),
+  },
+  {
+    title: "Memory",
+    class: "number",
+    cell: (b) => percent(highest(b, (gpu) => gpu.memory_used / gpu.memory_total)),
+  },
+  { title: "Temp", class: "number", cell: (b) => celsius(highest(b, (gpu) => gpu.temperature)) },
+];
+
+function highest(backend, read) {
+  const values = backend.gpus.map(read).filter(Number.isFinite);
+  return values.length ? Math.max(...values) : null;
+}
+
+function drainButton(backend, actions) {
+  if (!backend.traffic) return null; // It has been removed, and is finishing its requests.
+  const [action, label] = backend.drained ? ["undrain", "Undrain"] : ["drain", "Drain"];
+  const onclick = () => actions.command(backend, action);
+  return h("button.plain", { onclick, class: action, "aria-label": `${label} ${backend.name}` }, label);
+}
+
+function gpuFacts(gpu) {
+  return h(
+    "section",
+    h("h3", gpu.name ?? "GPU"),
+    facts(
+      ["Fault", gpu.fault],
+      ["UUID", gpu.uuid],
+      ["Busy", gpu.utilization != null && percent(gpu.utilization)],
+      ["Memory", gpu.memory_total && `${gibibytes(gpu.memory_used)} of ${gibibytes(gpu.memory_total)} GiB`],
+      ["Temperature", gpu.temperature != null && celsius(gpu.temperature)],
+      ["Power", gpu.power != null && `${whole(gpu.power)} of ${whole(gpu.power_limit)} W`],
+      ["Slowed by", gpu.throttles?.join(", ")],
+      ["ECC errors", gpu.ecc_errors || null],
+      ["Latest XID", gpu.xid],
+      ["Shared with", gpu.shared_with.join(", ")],
+    ),
+  );
+}
+
+function remarks(backend) {
+  const { agent, reason, state, in_flight: inFlight } = backend;
+  return dotted(
+    reason,
+    state === "draining" && !inFlight && "empty",
+    lowered(backend) && `weight ${lowered(backend)}`,
+    agent?.silent ? "agent silent" : agent?.problem,
+  );
+}
+
+function lowered({ weight_lowered_by: causes }) {
+  return causes.length > 0 && `lowered by ${causes.join(" and ")}`;
+}
+
+function speeds({ prefill_tokens_per_second: prefill, decode_tokens_per_second: decode }) {
+  return decode == null ? UNKNOWN : `${amount(prefill)} / ${whole(decode)}`;
+}
+
+function hardware({ gpus }) {
+  const name = gpus[0]?.name?.replace(/^NVIDIA /, "");
+  return name && gpus.length > 1 ? `${gpus.length} × ${name}` : name;
+}
+
+function labels(backend) {
+  return Object.entries(backend.labels).map(([name, value]) => `${name}=${value}`);
+}

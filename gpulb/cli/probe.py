@@ -1,0 +1,92 @@
+"""`gpulb check --probe`: asks each listed backend what it is, just as the daemon would."""
+
+import asyncio
+import logging
+from time import monotonic
+from typing import NamedTuple
+
+from rich.text import Text
+
+from gpulb.cli.table import UNKNOWN, Column, lay_out, styled
+from gpulb.core.backend import Backend
+from gpulb.core.config import Config
+from gpulb.core.engine import Engine, Model, model_key
+from gpulb.core.scheduler import Scheduler
+from gpulb.fleet.http import BackendHttp
+from gpulb.fleet.probes import Probe
+from gpulb.policies.registry import create_policy
+
+_AT_ONCE = 128
+_MODELS_SHOWN = 5
+
+
+class Finding(NamedTuple):
+    backend: Backend
+    problem: str | None
+
+
+def probe_backends(config: Config) -> list[Finding]:
+    logging.getLogger("gpulb").addHandler(logging.NullHandler())  # The findings say it all.
+    return asyncio.run(_probe_all(config))
+
+
+def describe_findings(findings: list[Finding]) -> list[Text]:
+    verdicts = [styled("FAILED", "red") if it.problem else styled("ok", "green") for it in findings]
+    return lay_out(
+        [
+            Column("BACKEND", [it.backend.name for it in findings]),
+            Column("PROBE", verdicts),
+            Column("ENGINE", [_engine(it.backend) for it in findings]),
+            Column("FOUND", [it.problem or _models(it.backend) for it in findings]),
+        ]
+    )
+
+
+async def _probe_all(config: Config) -> list[Finding]:
+    policies = {name: create_policy(name) for name in config.policy_names}
+    scheduler = Scheduler(config, policies, monotonic())
+    http, room = BackendHttp(scheduler), asyncio.Semaphore(_AT_ONCE)
+
+    async def examine(backend: Backend) -> Finding:
+        probe = Probe(scheduler, http, backend)
+        async with room:
+            await probe.run_once()
+        key_problem = _key_problem(backend, config) if probe.interview.needs_key else None
+        return Finding(backend, backend.reason or key_problem)
+
+    try:
+        return await asyncio.gather(*map(examine, scheduler.backends))
+    finally:
+        await http.close()
+
+
+def _key_problem(backend: Backend, config: Config) -> str | None:
+    if backend.config.api_key:
+        return "refuses its api_key"
+    if config.tenants is not None:  # Then clients' own keys are not passed on.
+        return "asks for a key: set its api_key"
+    return None if backend.config.models else "will not list its models: set its api_key or models"
+
+
+def _engine(backend: Backend) -> str:
+    info = backend.info
+    if info.engine is Engine.OTHER and not backend.health.ever_reached:
+        return UNKNOWN
+    return f"{info.engine} {info.version}" if info.version else info.engine
+
+
+def _models(backend: Backend) -> str:
+    found = backend.info.models
+    if not found:
+        return "it lists no models"
+    words = ", ".join(map(_model, found[:_MODELS_SHOWN]))
+    if len(found) > _MODELS_SHOWN:
+        words += f" and {len(found) - _MODELS_SHOWN} more"
+    keys = {model_key(model.name) for model in found}
+    if missing := [name for name in backend.config.models if model_key(name) not in keys]:
+        words += f"; but not {', '.join(missing)}, which the config lists"
+    return words
+
+
+def _model(model: Model) -> str:
+    return f"{model.name} ({model.context_tokens:,} tokens)" if model.context_tokens else model.name

@@ -1,0 +1,162 @@
+"""The status document, for people."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+from rich.text import Text
+
+from gpulb.admin.words import amount, counted, duration
+from gpulb.cli.table import UNKNOWN, Column, lay_out, styled
+
+Json = Mapping[str, Any]
+
+STATE_STYLES = {"down": "red", "draining": "yellow", "starting": "cyan", "ready": "green"}
+_LEVEL_STYLES = {"error": "bold red", "warning": "yellow"}
+_percent = "{:.0%}".format
+
+
+def render(status: Json, width: int | None = None) -> list[Text]:
+    """Lines for a terminal of that `width`. With none, nothing is left out."""
+    parts = [
+        list(_verdict(status)),
+        lay_out(_pool_columns(status), width),
+        _backends(status, width),
+        lay_out(_tenant_columns(status["tenants"]), width) if status.get("tenants") else [],
+        list(_footer(status)),
+    ]
+    return [line for part in parts if part for line in (Text(), *part)][1:]
+
+
+def _verdict(status: Json) -> Iterator[Text]:
+    backends = status["backends"]
+    ready = sum(backend["state"] == "ready" for backend in backends)
+    summary = f"gpulb {status['version']}: {ready} of {counted(len(backends), 'backend')} ready"
+    yield styled(summary, "bold")
+    for problem in status.get("problems", ()):
+        level = styled(f"{problem['level']}: ", _LEVEL_STYLES.get(problem["level"], ""))
+        yield Text.assemble(level, styled(problem["text"]))
+
+
+def _pool_columns(status: Json) -> list[Column]:
+    pools = status["pools"]
+    members = [[b for b in status["backends"] if b["pool"] == pool["name"]] for pool in pools]
+    traffic = [pool.get("traffic") for pool in pools]
+    ready = [f"{sum(b['state'] == 'ready' for b in group)}/{len(group)}" for group in members]
+    return [
+        Column("POOL", [pool["name"] for pool in pools]),
+        Column("POLICY", [pool["policy"] for pool in pools], spare=6),
+        Column("READY", ready, is_number=True),
+        _numbers("DESIRED", pools, "desired_backends", spare=2),
+        _numbers("QUEUED", pools, "queued"),
+        _numbers("REQ/S", traffic, "requests_per_second"),
+        _numbers("OUT-TOK/S", traffic, "output_tokens_per_second", spare=1),
+        _numbers("TTFT-P50", traffic, "first_token_p50_seconds", duration, spare=1),
+        _numbers("TTFT-P95", traffic, "first_token_p95_seconds", duration, spare=3),
+        _numbers("CACHED", traffic, "cache_hit_ratio", _percent, spare=4),
+        _numbers("COST/MTOK", traffic, "cost_per_million_tokens", "{:.3g}".format, spare=5),
+    ]
+
+
+def _backends(status: Json, width: int | None) -> list[Text]:
+    order = {state: place for place, state in enumerate(STATE_STYLES)}
+    backends = sorted(status["backends"], key=lambda b: order.get(b["state"], 0))
+    if not backends:
+        return []
+    columns = _backend_columns(backends)
+    notes = ["; ".join(_notes(backend)) for backend in backends]
+    if width is None:
+        return lay_out([*columns, Column("NOTES", notes)])
+    header, *rows = lay_out(columns, width)
+    lines = [header]
+    for row, note in zip(rows, notes, strict=True):
+        lines += [row, styled(f"  {note}", "dim")] if note else [row]
+    return lines
+
+
+def _backend_columns(backends: Sequence[Json]) -> list[Column]:
+    loads = [backend.get("engine_load") for backend in backends]
+    gpus = [_together(backend.get("gpus") or ()) for backend in backends]
+    states = [styled(b["state"], STATE_STYLES.get(b["state"], "")) for b in backends]
+    pools = [backend["pool"] for backend in backends]
+    return [
+        Column("BACKEND", [backend["name"] for backend in backends]),
+        Column("POOL", pools, spare=10 if len(set(pools)) == 1 else 4),
+        Column("STATE", states),
+        _numbers("REQS", backends, "in_flight", str),
+        _numbers("WEIGHT", backends, "effective_weight", spare=5),
+        _numbers("PREFILL/S", backends, "prefill_tokens_per_second", spare=8),
+        _numbers("DECODE/S", backends, "decode_tokens_per_second", spare=3),
+        _numbers("RUNNING", loads, "running", str, spare=9),
+        _numbers("WAITING", loads, "waiting", str, spare=6),
+        _numbers("KV", loads, "kv_used", _percent, spare=2),
+        _numbers("GPU", gpus, "utilization", _percent, spare=1),
+        _numbers("MEM", gpus, "memory", _percent, spare=7),
+        _numbers("TEMP", gpus, "temperature", "{:.0f}C".format, spare=2),
+    ]
+
+
+def _together(gpus: Sequence[Json]) -> Json:
+    """The busiest, the fullest and the hottest of a backend's GPUs."""
+    readings = {
+        "utilization": [gpu.get("utilization") for gpu in gpus],
+        "memory": [
+            gpu["memory_used"] / gpu["memory_total"]
+            for gpu in gpus
+            if gpu.get("memory_total") and gpu.get("memory_used") is not None
+        ],
+        "temperature": [gpu.get("temperature") for gpu in gpus],
+    }
+    return {
+        name: max((value for value in values if value is not None), default=None)
+        for name, values in readings.items()
+    }
+
+
+def _notes(backend: Json) -> Iterator[str]:
+    if backend["reason"]:
+        yield backend["reason"]
+    if causes := backend.get("weight_lowered_by"):
+        yield f"weight lowered from {backend['weight']} by {' and '.join(causes)}"
+    agent = backend.get("agent") or {}
+    if agent.get("silent"):
+        yield "agent silent"
+    elif agent.get("problem"):
+        yield f"agent: {agent['problem']}"
+    if others := {name for gpu in backend.get("gpus") or () for name in gpu.get("shared_with", ())}:
+        yield f"shares a GPU with {', '.join(sorted(others))}"
+
+
+def _tenant_columns(tenants: Sequence[Json]) -> list[Column]:
+    minutes = [tenant["last_minute"] for tenant in tenants]
+    totals = [tenant["total"] for tenant in tenants]
+    return [
+        Column("TENANT", [tenant["name"] for tenant in tenants]),
+        _numbers("OPEN", tenants, "open_requests", str),
+        _numbers("REQ/MIN", minutes, "requests"),
+        _numbers("TOK/MIN", minutes, "tokens"),
+        _numbers("LIMITED/MIN", minutes, "limited", spare=1),
+        _numbers("REQUESTS", totals, "requests", spare=3),
+        _numbers("TOKENS", totals, "tokens", spare=2),
+    ]
+
+
+def _footer(status: Json) -> Iterator[Text]:
+    if jobs := status.get("jobs"):
+        yield styled(
+            f"jobs: {jobs['active_batches']:,} active, with {jobs['running_requests']:,} "
+            f"requests running and {jobs['backlog_requests']:,} in the backlog"
+        )
+    if (replicas := status.get("replicas")) and replicas["connected"]:
+        yield styled(f"replicas: {replicas['count']}")
+
+
+def _numbers(
+    title: str,
+    rows: Sequence[Json | None],
+    key: str,
+    form: Callable[[Any], str] = amount,
+    spare: int = 0,
+) -> Column:
+    values = (row.get(key) if row else None for row in rows)
+    cells = [UNKNOWN if value is None else form(value) for value in values]
+    return Column(title, cells, is_number=True, spare=spare)

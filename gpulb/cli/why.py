@@ -1,0 +1,40 @@
+import argparse
+import json
+from typing import Any
+from urllib.parse import quote
+
+from rich.text import Text
+
+from gpulb.admin.words import duration
+from gpulb.cli.admin_client import AdminClient, add_admin_argument
+from gpulb.cli.errors import UsageError
+from gpulb.cli.table import open_console, styled
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("id", metavar="REQUEST_ID", help="the X-Request-Id header of its reply")
+    add_admin_argument(parser)
+    parser.add_argument("--json", action="store_true", help="print the daemon's answer as it is")
+
+
+def run(args: argparse.Namespace) -> int:
+    if not (request_id := args.id.strip()):
+        raise UsageError("REQUEST_ID is empty")
+    path = f"/api/requests/{quote(request_id, '', errors='replace')}"
+    answer = AdminClient(args.admin).call("GET", path)
+    if args.json:
+        print(json.dumps(answer, indent=2))
+    else:
+        open_console().print(Text("\n\n").join(map(_account, answer["requests"])))
+    return 0
+
+
+def _account(request: Any) -> Text:
+    facts = {name: request[name] for name in ("route", "model", "tenant")}
+    about = ", ".join(f"{name} {value}" for name, value in facts.items() if value)
+    steps = [
+        Text.assemble((f"{duration(step['seconds']):>9}  ", "dim"), styled(step["text"]))
+        for step in request["steps"]
+    ]
+    title = styled(f"{request['id']} at {request['time']}", "bold")
+    return Text("\n").join([title, styled(about), *steps])
