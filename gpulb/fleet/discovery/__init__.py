@@ -1,0 +1,1 @@
+"""Finds a pool's backends in DNS, in files or in Kubernetes."""
