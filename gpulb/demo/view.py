@@ -42,6 +42,7 @@ class View:
             "The balancer and its agents are real. The GPUs and their engines are modelled.",
             style="bold",
         )
+        self._say("gpulb is given no weights: it learns each backend's speed (tok/s) from traffic.")
         self._say(f"{USERS} users chat, and check every word. Ctrl-C ends the demo. Meanwhile, try")
         self._say(f"  curl {url}/v1/chat/completions \\")
         self._say("    -H 'Content-Type: application/json' \\")
@@ -104,7 +105,7 @@ class View:
 def _table(status: Json) -> Table:
     table = Table(box=None, pad_edge=False, header_style="bold")
     table.add_column("backend", no_wrap=True)
-    for title in ("requests", "KV", "GPU", "temp"):
+    for title in ("requests", "tok/s", "KV", "GPU"):
         table.add_column(title, justify="right", no_wrap=True, min_width=4)
     table.add_column("state")
     for backend in sorted(status["backends"], key=lambda backend: backend["name"]):
@@ -114,9 +115,9 @@ def _table(status: Json) -> Table:
         table.add_row(
             backend["name"],
             str(backend["in_flight"]),
+            _reading(backend.get("decode_tokens_per_second"), ".0f"),
             _reading(load.get("kv_used"), ".0%"),
             _reading(gpu.get("utilization"), ".0%"),
-            _reading(gpu.get("temperature"), ".0f"),
             Text(f"{state}: {reason}" if reason else state, _STATE_STYLES[state]),
         )
     return table
