@@ -1,0 +1,1 @@
+"""Actuators: what starts and stops machines when a pool is to change its size."""
