@@ -1,0 +1,1 @@
+"""What a day of traffic costs with autoscaling and spot nodes, beside a fixed fleet."""
