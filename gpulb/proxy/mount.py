@@ -1,11 +1,20 @@
 """Client-port routes that another part of the daemon answers, with bodies of any size."""
 
 import asyncio
+import contextlib
 import logging
+from collections.abc import AsyncIterator
 from time import monotonic
 from typing import Protocol
 
-from gpulb.core.refusal import INTERNAL_ERROR, SHUTTING_DOWN, Refusal, RefusedError, bad_request
+from gpulb.core.refusal import (
+    INTERNAL_ERROR,
+    NO_CAPACITY,
+    SHUTTING_DOWN,
+    Refusal,
+    RefusedError,
+    bad_request,
+)
 from gpulb.core.watcher import Finished
 from gpulb.proxy.incoming import Incoming
 from gpulb.proxy.reply import Reply
@@ -49,6 +58,27 @@ class MountedCall:
                 return await self.request.upload.read()
         except TimeoutError:
             raise bad_request("request_timeout", "The body did not arrive in time.", 408) from None
+
+    @contextlib.asynccontextmanager
+    async def whole_body(self, largest: int) -> AsyncIterator[bytes]:
+        """It counts toward `limits.buffered` while it is in use. Raises RefusedError."""
+        site, body, held = self._site, bytearray(), 0
+        try:
+            while max(self.request.length or 0, held) <= largest:
+                if not (piece := await self.read()):
+                    break
+                if site.buffered + len(piece) > site.config.limits.buffered:
+                    raise RefusedError(NO_CAPACITY)
+                body += piece
+                held += len(piece)
+                site.buffered += len(piece)
+            else:
+                raise bad_request("too_large", f"The body exceeds {largest} bytes.", 413)
+            whole = bytes(body)
+            body.clear()
+            yield whole
+        finally:
+            site.buffered -= held
 
     async def write(self, data: bytes) -> None:
         """After `reply.start`. Waits while the client is behind."""

@@ -1,0 +1,1 @@
+"""The job queue's routes on the client port."""

@@ -1,0 +1,101 @@
+"""The database's layout. A release may append to `MIGRATIONS`, and never changes what is there."""
+
+import sqlite3
+
+_FIRST = """
+CREATE TABLE files (
+    id TEXT PRIMARY KEY,
+    tenant TEXT NOT NULL,            -- Empty where there are no tenants.
+    filename TEXT NOT NULL,
+    purpose TEXT NOT NULL,
+    size INTEGER NOT NULL,
+    created_at INTEGER NOT NULL,
+    expires_at INTEGER NOT NULL      -- Past it, the file is kept only for jobs that read it.
+);
+CREATE INDEX files_by_tenant ON files (tenant, id);
+CREATE INDEX files_by_expiry ON files (expires_at);
+
+CREATE TABLE jobs (
+    serial INTEGER PRIMARY KEY AUTOINCREMENT,
+    id TEXT NOT NULL UNIQUE,
+    tenant TEXT NOT NULL,
+    is_batch INTEGER NOT NULL,
+    status TEXT NOT NULL,
+    method TEXT NOT NULL,
+    target TEXT NOT NULL,
+    headers BLOB NOT NULL,
+    input_file_id TEXT NOT NULL,
+    created_at INTEGER NOT NULL,
+    expires_at INTEGER NOT NULL,
+    ended_at INTEGER,
+    details TEXT NOT NULL,           -- A JSON object: the fields that only clients read.
+    keep_output_for INTEGER,
+    idempotency_key BLOB,
+    fingerprint BLOB,
+    queued_tokens INTEGER NOT NULL,
+    total INTEGER NOT NULL,
+    completed INTEGER NOT NULL,
+    failed INTEGER NOT NULL,
+    input_tokens INTEGER NOT NULL,
+    cached_tokens INTEGER NOT NULL,
+    output_tokens INTEGER NOT NULL,
+    UNIQUE (tenant, idempotency_key)
+);
+CREATE INDEX jobs_by_tenant ON jobs (tenant, is_batch, id);
+CREATE INDEX jobs_by_end ON jobs (ended_at, tenant, queued_tokens);
+CREATE INDEX jobs_by_input ON jobs (input_file_id, ended_at);
+
+-- A line is in `lines` or in `results`, and one transaction moves it.
+CREATE TABLE lines (
+    job INTEGER NOT NULL REFERENCES jobs ON DELETE CASCADE,
+    model TEXT NOT NULL,
+    prefix BLOB NOT NULL,            -- Sorts prompts that begin alike side by side.
+    number INTEGER NOT NULL,
+    custom_id TEXT NOT NULL,
+    start INTEGER NOT NULL,          -- Where it is in the input file.
+    size INTEGER NOT NULL,
+    prompt_tokens INTEGER NOT NULL,  -- Estimates.
+    output_tokens INTEGER NOT NULL,
+    PRIMARY KEY (job, model, prefix, number)
+) WITHOUT ROWID;
+
+CREATE TABLE results (
+    job INTEGER NOT NULL REFERENCES jobs ON DELETE CASCADE,
+    number INTEGER NOT NULL,
+    tenant TEXT NOT NULL,
+    succeeded INTEGER NOT NULL,
+    status INTEGER NOT NULL,
+    headers BLOB NOT NULL,
+    body BLOB NOT NULL,              -- For a batch, the line of its output or error file.
+    PRIMARY KEY (job, number)
+);
+
+CREATE TABLE disk_use (tenant TEXT PRIMARY KEY, bytes INTEGER NOT NULL);
+CREATE TRIGGER file_added AFTER INSERT ON files BEGIN
+    INSERT INTO disk_use VALUES (new.tenant, new.size)
+    ON CONFLICT (tenant) DO UPDATE SET bytes = bytes + excluded.bytes;
+END;
+CREATE TRIGGER file_removed AFTER DELETE ON files BEGIN
+    UPDATE disk_use SET bytes = bytes - old.size WHERE tenant = old.tenant;
+END;
+CREATE TRIGGER result_added AFTER INSERT ON results BEGIN
+    UPDATE disk_use SET bytes = bytes + length(new.body) WHERE tenant = new.tenant;
+END;
+CREATE TRIGGER result_removed AFTER DELETE ON results BEGIN
+    UPDATE disk_use SET bytes = bytes - length(old.body) WHERE tenant = old.tenant;
+END;
+"""
+
+MIGRATIONS = (_FIRST,)
+
+
+def migrate(connection: sqlite3.Connection) -> None:
+    """Each step commits together with its version number, or not at all."""
+    (version,) = connection.execute("PRAGMA user_version").fetchone()
+    if version > len(MIGRATIONS):
+        raise sqlite3.DatabaseError(
+            f"a newer gpulb wrote it: its format is {version}, and this release reads up to "
+            f"{len(MIGRATIONS)}"
+        )
+    for number, script in enumerate(MIGRATIONS[version:], start=version + 1):
+        connection.executescript(f"BEGIN; {script}; PRAGMA user_version = {number}; COMMIT;")

@@ -1,0 +1,64 @@
+"""The jobs directory, once its lock is held: a database, and the contents of files."""
+
+import asyncio
+import math
+import time
+from collections.abc import Callable, Collection
+from sqlite3 import Connection
+from typing import TypeVar
+
+from gpulb.core.sections.jobs import JobsConfig
+from gpulb.jobs import file_table, job_table
+from gpulb.jobs.contents import Contents, Draft
+from gpulb.jobs.database import Database
+from gpulb.jobs.errors import STORAGE_ERRORS
+from gpulb.jobs.trouble import Trouble
+
+T = TypeVar("T")
+
+SWEEP_INTERVAL = 60.0
+
+
+class Store:
+    def __init__(self, config: JobsConfig, trouble: Trouble) -> None:
+        self.config = config  # It follows reloads, but for `dir`.
+        self.trouble = trouble
+        self.database = Database(config.dir / "jobs.sqlite")
+        self.contents = Contents(config.dir / "files")
+
+    @property
+    def keep_for(self) -> int:
+        return math.ceil(min(self.config.keep_for, 2**40))
+
+    async def open(self) -> None:
+        await self.database.open()
+        await asyncio.to_thread(self.contents.prepare, await self.database.run(file_table.ids))
+
+    async def keep(self, drafts: Collection[Draft], work: Callable[[Connection], T]) -> T:
+        """Run a transaction that may name these drafts. Those that it does not are not kept."""
+        for draft in drafts:
+            draft.is_kept = True  # If we are cancelled, the transaction still runs.
+
+        def transact(db: Connection) -> T:
+            try:
+                with db:
+                    return work(db)
+            finally:
+                self.contents.remove(it.id for it in drafts if not file_table.exists(db, it.id))
+
+        return await self.database.run(transact)
+
+    async def remove_expired_files(self, only: str | None = None) -> None:
+        while ids := await self.database.run(file_table.remove_expired, only):
+            await asyncio.to_thread(self.contents.remove, ids)
+
+    async def keep_sweeping(self) -> None:
+        while True:
+            try:
+                await self.remove_expired_files()
+                oldest = time.time() - self.keep_for
+                while await self.database.run(job_table.remove_ended_before, oldest):
+                    pass
+            except STORAGE_ERRORS as error:
+                self.trouble.report("cannot remove old results", error)
+            await asyncio.sleep(min(SWEEP_INTERVAL, self.keep_for))

@@ -1,0 +1,32 @@
+import pytest
+
+from gpulb.core import background, room
+from gpulb.jobs import runner
+from tests.jobs.rig import JobsRig, echo
+
+
+@pytest.fixture
+def start_jobs(start_daemon, tmp_path, monkeypatch):
+    """`start_jobs(*engines, jobs={...}, **config)`, with the product's pauses made short."""
+    monkeypatch.setattr(room, "FIRST_LOOK", 0)
+    monkeypatch.setattr(background, "REVIEW_INTERVAL", 0.01)
+    monkeypatch.setattr(runner, "FIRST_RETRY_DELAY", 0.01)
+    monkeypatch.setattr(runner, "LOOK_AGAIN_AFTER", 0.02)
+
+    async def start(*engines, jobs=None, **config):
+        jobs = {"dir": tmp_path / "jobs"} | (jobs or {})
+        return JobsRig(await start_daemon(*engines, jobs=jobs, **config), jobs["dir"])
+
+    return start
+
+
+@pytest.fixture
+async def engine(start_engine):
+    engine = await start_engine()
+    engine.handler = echo(engine)
+    return engine
+
+
+@pytest.fixture
+async def rig(start_jobs, engine):
+    return await start_jobs(engine)
