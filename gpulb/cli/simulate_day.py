@@ -4,6 +4,7 @@ import argparse
 import json
 import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import replace
 
 from gpulb.cli.errors import CommandError, UsageError
@@ -11,7 +12,7 @@ from gpulb.core.units import parse_duration
 from gpulb.sim.scaling.cloud import Market
 from gpulb.sim.scaling.day import generate_day, requests_in_day
 from gpulb.sim.scaling.report import as_json, as_text
-from gpulb.sim.scaling.study import SCALERS, Study, Watch
+from gpulb.sim.scaling.study import Study, Watch
 from gpulb.sim.scenario import Scenario
 from gpulb.sim.trace import Trace
 from gpulb.sim.workloads import REQUESTS_PER_SECOND
@@ -67,34 +68,43 @@ def check_arguments(args: argparse.Namespace) -> None:
     for name in idle:
         if getattr(args, name) is not None and getattr(args, name) is not False:
             raise UsageError(f"--{name.replace('_', '-')} {why}")
+    if args.autoscale and args.policy and (len(args.policy) > 1 or "," in args.policy[0]):
+        raise UsageError("--autoscale takes one policy")
 
 
-def generated_day(args: argparse.Namespace) -> tuple[str, Trace]:
+def run(
+    args: argparse.Namespace,
+    fleet: Scenario,
+    policy: str,
+    read_traffic: Callable[[argparse.Namespace], tuple[str, Trace]],
+    progress: Callable[[int], AbstractContextManager[Watch]],
+) -> int:
+    if args.workload:
+        source, trace = _generated_day(args)
+    else:
+        source, logged = read_traffic(args)
+        trace = [replace(arrival, time=arrival.time / args.rate) for arrival in logged]
+    if not 0 < trace[-1].time <= LONGEST_TRACE:
+        raise UsageError(f"{source}: --autoscale needs requests spread over time, up to 31 days")
+    given = {field: getattr(args, flag) for flag, field in _MARKET_FLAGS.items()}
+    market = Market(**{field: value for field, value in given.items() if value is not None})
+    with progress(len(trace)) as watch:
+        study = Study(trace, fleet, policy, market, args.seed or 0, watch)
+        bills = study.compare()
+    if bills is None:
+        raise CommandError("no number of these GPUs meets the SLO; loosen it in the fleet file")
+    print(
+        json.dumps(as_json(study, bills), indent=2) if args.json else as_text(source, study, bills)
+    )
+    return 0
+
+
+def _generated_day(args: argparse.Namespace) -> tuple[str, Trace]:
     peak, seconds, seed = REQUESTS_PER_SECOND * args.rate, args.day or DAY, args.seed or 0
     if (count := requests_in_day(peak, seconds)) > MOST_GENERATED:
         raise UsageError(f"that day has {count:,} requests, too many; lower --rate or --day")
     source = f"generated {args.workload}, seed {seed}, {peak:g} a second at the peak"
     return source, generate_day(args.workload, peak, seconds, seed)
-
-
-def compare(
-    args: argparse.Namespace, source: str, trace: Trace, fleet: Scenario, policy: str, watch: Watch
-) -> str:
-    """The report, as text or as JSON."""
-    if args.trace:
-        trace = [replace(arrival, time=arrival.time / args.rate) for arrival in trace]
-    if not 0 < trace[-1].time <= LONGEST_TRACE:
-        raise UsageError(f"{source}: --autoscale needs requests spread over time, up to 31 days")
-    given = {field: getattr(args, flag) for flag, field in _MARKET_FLAGS.items()}
-    market = Market(**{field: value for field, value in given.items() if value is not None})
-    study = Study(trace, fleet, policy, market, args.seed or 0, watch)
-    nodes = study.size_for_peak()
-    if nodes is None:
-        raise CommandError("no number of these GPUs meets the SLO; loosen it in the fleet file")
-    bills = {"fixed": study.fixed(nodes)} | {name: study.scaled(name, nodes) for name in SCALERS}
-    if args.json:
-        return json.dumps(as_json(study, bills), indent=2)
-    return as_text(source, study, bills)
 
 
 def _share(text: str) -> float:

@@ -7,18 +7,25 @@ do in a second, so its utilisation at load n is slope × n / (seconds per unit a
 
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from gpulb.core.backend import Backend
 
 PROMPT_TOKENS_PER_UNIT = 200  # About what an engine prefills in the time of one decode step.
-# The load that half fills a backend, until it has been seen at two different loads.
-ASSUMED_FOR_LLM = 32
-ASSUMED_OTHERWISE = 4
 _FEWEST_SAMPLES = 12
 _MEMORY = 300  # Samples.
-_STALE_AFTER = 600.0
+_STALE_AFTER = 3 * 3600.0
 _FAR_ENOUGH = 1.7  # Between closer loads, noise outweighs the slope.
-_FARTHEST_GUESS = 3  # Times the highest load seen.
+_FARTHEST_GUESS = 2  # Times the highest load seen. Beyond it, the engine may have no room.
+
+
+class Assumption(NamedTuple):
+    half_full: float  # The load that half fills a backend, until it is seen at two loads.
+    room: float  # The load that it is trusted with before it has been seen to bear it.
+
+
+LLM = Assumption(half_full=32, room=64)
+OTHER = Assumption(half_full=4, room=2)
 
 
 def work_units(requests: int, prompt_tokens: int, output_tokens: int) -> float:
@@ -46,8 +53,14 @@ class Capacity:
 
     def __init__(self) -> None:
         self.bands: dict[int, Band] = {}  # Two to each doubling of load, so a few dozen at most.
-        self._half_full: float = ASSUMED_OTHERWISE  # For an engine that batches.
-        self._slots: float = ASSUMED_OTHERWISE  # For one that runs so many, and queues the rest.
+        self._half_full = OTHER.half_full  # For an engine that batches.
+        self._slots = OTHER.half_full  # For one that runs so many, and queues the rest.
+        self._ceiling = math.inf
+
+    @property
+    def most_at_once(self) -> float:
+        """Roughly how many requests a backend works on together. More only wait."""
+        return self._slots + self._half_full
 
     def record(self, load: float, seconds: float, units: float, now: float) -> None:
         key = int(2 * math.log2(load))
@@ -59,18 +72,18 @@ class Capacity:
         band.units += rate * (units - band.units)
         band.seen_at = now
 
-    def fit(self, *, is_llm: bool) -> None:
-        assumed = ASSUMED_FOR_LLM if is_llm else ASSUMED_OTHERWISE
-        self._half_full = self._slots = assumed
+    def fit(self, assumed: Assumption) -> None:
+        self._half_full = self._slots = assumed.half_full
         known = [b for b in self.bands.values() if b.samples >= _FEWEST_SAMPLES and b.seconds > 0]
         latest = max((band.seen_at for band in known), default=0.0)
         fresh = [band for band in known if latest - band.seen_at < _STALE_AFTER]
         top = max(fresh, key=lambda band: band.load, default=Band())
         lower = [band for band in known if band.load * _FAR_ENOUGH <= top.load]
+        self._ceiling = max(assumed.room, _FARTHEST_GUESS * top.load) if known else math.inf
         if not lower:
             return
         steepest = max((top.pace - band.pace) / (top.load - band.load) for band in lower)
-        gentlest = top.pace / (top.load + max(assumed, _FARTHEST_GUESS * top.load))
+        gentlest = top.pace / (top.load + self._ceiling)
         slope = min(max(steepest, gentlest), top.pace / top.load)
         self._half_full = top.pace / slope - top.load
         self._slots = max(1.0, min(band.pace for band in (top, *lower)) / slope)
@@ -82,6 +95,7 @@ class Capacity:
             return 0.0
         room = min(
             max(self._slots, self._half_full + load),
+            self._ceiling,
             backend.config.max_concurrency or math.inf,
             backend.info.slots or math.inf,
         )

@@ -7,10 +7,12 @@ from typing import NamedTuple
 
 from gpulb.core.backend import Backend
 from gpulb.core.background import Backlog
-from gpulb.core.scaling.capacity import Capacity, work_units
+from gpulb.core.scaling.capacity import LLM, OTHER, Capacity, work_units
 from gpulb.core.ticket import Attempt, Outcome
 
-TARGET_UTILIZATION = 0.75
+# A pool grows to stay below the first, and shrinks only as far as leaves it below the second.
+GROW_ABOVE = 0.75
+SHRINK_TO = 0.65
 SMOOTHING = 20.0
 STANDING_QUEUE = 3.0  # Shorter waits are routine.
 SMALLEST_LEAP = 4  # A queue may add this many backends at once, or double the pool.
@@ -70,20 +72,22 @@ class Demand:
         weights = _relative((backend, backend.config.weight) for backend in learned)
         self._speeds = weights | _relative(learned.items())
         if learned:
-            self.capacity.fit(is_llm=any(b.models or b.telemetry.load for b in learned))
+            is_llm = any(backend.models or backend.telemetry.load for backend in learned)
+            self.capacity.fit(LLM if is_llm else OTHER)
 
-    def needed(self, work: Work, smoothing: float, now: float) -> int:
+    def needed(self, work: Work, desired: int, smoothing: float, now: float) -> int:
+        """`desired` is the size so far, which it keeps while that is about right."""
         elapsed, self._at = now - self._at, now
-        busy = ours = 0.0
-        running = in_flight = 0
+        busy = ours = under_way = 0.0
+        running = 0
         for backend in work.backends:
             if backend.load:
                 each = self.capacity.utilization(backend) / backend.load
-                jobs = work.jobs_running.get(backend, 0)
-                busy += each * (backend.load - jobs)
+                for_jobs = work.jobs_running.get(backend, 0)
+                busy += each * (backend.load - for_jobs)
                 ours += each * backend.in_flight
-                in_flight += backend.in_flight
-                running += backend.in_flight - jobs
+                under_way += min(backend.in_flight, self.capacity.most_at_once)
+                running += backend.in_flight - for_jobs
         ended, self._just_ended = self._just_ended, 0
         arrived = ended + running + work.waiting - self._open
         self._open = running + work.waiting
@@ -99,22 +103,24 @@ class Demand:
             return 0
 
         # An overloaded pool is just fully busy. Only its arrivals show by how much.
-        cost = self._seconds_per_request(in_flight)
+        cost = self._seconds_per_request(under_way)
         beyond_chance = self._arrivals - 2 * math.sqrt(self._arrivals)
-        live = max(self._busy, cost * beyond_chance / smoothing) / TARGET_UTILIZATION
+        live = max(self._busy, cost * beyond_chance / smoothing)
         queued = _to_take(queue, work.serving) if work.serving else cost * queue / CATCH_UP_WITHIN
-        return max(1, math.ceil(live + queued + self._for_jobs(work.backlog, cost)))
+        jobs = self._for_jobs(work.backlog, cost)
+        fewest = math.ceil(live / GROW_ABOVE + queued + jobs)
+        return max(1, fewest, min(desired, math.ceil(live / SHRINK_TO + jobs)))
 
     def _spend(self, seconds: float, kept: float) -> None:
         self._spent_seconds = kept * self._spent_seconds + seconds
         self._done_requests *= kept
         self._done_units *= kept
 
-    def _seconds_per_request(self, in_flight: int) -> float:
+    def _seconds_per_request(self, under_way: float) -> float:
         """Of a whole backend's time. 0 while it is not known."""
         if self._done_requests < _FEWEST_ENDED:
             return 0.0
-        return self._spent_seconds / (self._done_requests + in_flight / 2)
+        return self._spent_seconds / (self._done_requests + under_way / 2)
 
     def _for_jobs(self, backlog: Backlog, seconds_per_request: float) -> float:
         if not seconds_per_request:

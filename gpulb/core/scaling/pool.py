@@ -74,7 +74,7 @@ class PoolScaler:
     def measure(self, work: Work, now: float) -> None:
         limits = self.limits
         smoothing = max(_LEAST_SMOOTHING, min(SMOOTHING, limits.scale_down_after / 4))
-        needed = self.demand.needed(work, smoothing, now)
+        needed = self.demand.needed(work, self.desired, smoothing, now)
         present = self.supply.current - len(self.supply.ordered_at)
         self.desired = self.target.update(needed, present, limits, now)
         if len(self.supply.serving) >= self.desired:

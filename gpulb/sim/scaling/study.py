@@ -35,9 +35,16 @@ class Study:
     trace: Trace
     scenario: Scenario  # Gives the mix of GPUs. Their number is worked out.
     policy: str
-    market: Market = Market()
+    market: Market
     seed: int = 0
     watch: Watch = lambda *_: None
+
+    def compare(self) -> dict[str, Bill] | None:
+        """None if no fleet meets the SLO."""
+        nodes = self.size_for_peak()
+        if nodes is None:
+            return None
+        return {"fixed": self.fixed(nodes)} | {name: self.scaled(name, nodes) for name in SCALERS}
 
     def size_for_peak(self) -> int | None:
         """The fewest GPUs that meet the SLO at the peak. None if no number does."""
