@@ -84,13 +84,10 @@ def test_a_chat_stream_outlives_its_server(client, pair, seen):
 
     assert [engine.requests_started for engine in pair] == [1, 1]
     deltas = [choice.delta for chunk in chunks for choice in chunk.choices]
-    # A space just before the cut is generated again, and so uses up two of the tokens.
-    text = "".join(delta.content or "" for delta in deltas)
-    assert text in (COUNTING[:LIMIT], COUNTING[: LIMIT - 1])
+    assert "".join(delta.content or "" for delta in deltas) == COUNTING[:LIMIT]
     assert [delta.role for delta in deltas] == ["assistant"] + [None] * (len(deltas) - 1)
     uncut = client.chat.completions.create(**CHAT | {"max_tokens": 1})
-    missing = LIMIT - len(text)
-    assert 0 <= uncut.usage.prompt_tokens - usage_of_one_answer(chunks).prompt_tokens <= missing
+    assert usage_of_one_answer(chunks).prompt_tokens == uncut.usage.prompt_tokens
 
 
 def test_a_text_stream_outlives_its_server(client, pair):
