@@ -11,6 +11,7 @@ import logging
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager
 from functools import partial
@@ -28,10 +29,11 @@ from gpulb.wire.report import VERSION, Registration, Report
 from loadtest import balancers
 from loadtest.command import LoadTestError, amount, count, machine, markdown_table, progress, run
 from loadtest.processes import LOOPBACK, Process, free_ports, spawn, use_all_descriptors
+from tests.fleet.intake_rig import running
 from tests.real import fake_nvml
 
 SECRET = "load test"
-_SECONDS_TO_JOIN = 60
+_SECONDS_TO_JOIN = 90
 _SETTLING = 3
 _AGENT_GPUS = 8
 
@@ -106,9 +108,10 @@ async def _all_joined(proxy: balancers.Balancer, number: int) -> None:
     while time.monotonic() < deadline:
         await asyncio.sleep(_SETTLING)
         backends = orjson.loads(await _admin_page(proxy, "/api/status"))["backends"]
-        if sum(b["state"] == "ready" and bool(b["gpus"]) for b in backends) == number:
+        found = Counter(b["reason"] or ("joined" if b["gpus"] else "no GPUs") for b in backends)
+        if found["joined"] == number:
             return
-    raise LoadTestError(f"not all {number} nodes became ready{proxy.process.tail()}")
+    raise LoadTestError(f"not all {number} nodes joined: {dict(found)}{proxy.process.tail()}")
 
 
 async def _accepted_reports(proxy: balancers.Balancer) -> float:
@@ -124,21 +127,20 @@ async def _cost(process: Process, seconds: float) -> list[str]:
 
 
 async def measure_proxy(nodes: int, gpus: int, seconds: float, *, probing: bool) -> list[str]:
-    """Without `probing`, each backend is probed once, so that the pushes stand alone."""
-    settings = {} if probing else {"timeouts": {"probe_interval": "1h"}}
+    """Without `probing`, backends are probed only once a minute, so the pushes stand out."""
+    settings = {} if probing else {"timeouts": {"probe_interval": "60s"}}
     async with AsyncExitStack() as stack:
         urls = await stack.enter_async_context(_probe_targets(nodes))
         proxy, intake = await stack.enter_async_context(_proxy(urls[0], **settings))
-        group = await stack.enter_async_context(asyncio.TaskGroup())
         for index, url in enumerate(urls):
-            pushing = group.create_task(VirtualNode(index, url, gpus).push(intake, index / nodes))
-            stack.callback(pushing.cancel)
+            pushing = VirtualNode(index, url, gpus).push(intake, delay=index / nodes)
+            await stack.enter_async_context(running(pushing))
         await _all_joined(proxy, nodes)
         before, began = await _accepted_reports(proxy), time.monotonic()
         cost = await _cost(proxy.process, seconds)
         elapsed = time.monotonic() - began
         rate = (await _accepted_reports(proxy) - before) / elapsed
-    what = "pushes and probes" if probing else "pushes alone"
+    what = "default probes" if probing else "few probes"
     return [f"proxy: {nodes:,} nodes × {gpus} GPU, {what}", f"{rate:,.0f}", *cost]
 
 

@@ -11,6 +11,7 @@ from gpulb.core.config import BackendConfig
 from gpulb.core.engine import Engine
 from gpulb.core.scheduler import Scheduler
 from gpulb.fleet.http import BackendHttp
+from gpulb.wire import engine_load
 from gpulb.wire.engine_load import LARGEST_PAGE, TIMEOUT, LoadReader
 
 SCAN_INTERVAL = 0.25
@@ -39,19 +40,18 @@ class LoadPoller:
         self._due_at = {b: self._due_at.get(b, 0.0) for b in self._scheduler.backends}
         for gone in self._readers.keys() - self._due_at.keys():
             del self._readers[gone]
-        due = [b for b, at in self._due_at.items() if at <= now and self._is_ours_to_read(b)]
+        due = []
+        for backend in [backend for backend, at in self._due_at.items() if at <= now]:
+            if self._has_other_reader(backend):
+                self._due_at[backend] = now + engine_load.INTERVAL
+            elif not backend.health.unreachable and backend.info.engine is not Engine.OLLAMA:
+                due.append(backend)
         due = sorted(due, key=self._due_at.__getitem__)[:_READS_PER_SCAN]
         for backend in due:
             self._due_at[backend] = math.inf
             if backend not in self._readers:
                 self._readers[backend] = LoadReader(partial(self._fetch, backend), backend.url)
         return due
-
-    def _is_ours_to_read(self, backend: Backend) -> bool:
-        has_metrics = backend.info.engine is not Engine.OLLAMA
-        return (
-            has_metrics and not backend.health.unreachable and not self._has_other_reader(backend)
-        )
 
     async def _read(self, backend: Backend) -> None:
         reader = self._readers[backend]
