@@ -136,7 +136,7 @@ def chart(results: Mapping[str, Capacities]) -> str:
     }
     return capacity_chart(
         "Traffic served with 90% of requests within the SLO",
-        "As a multiple of the Mooncake conversation trace's own rate. Simulated, on modelled engines.",
+        "As a multiple of a Mooncake chat trace's own rate. Simulated, on modelled engines.",
         panels,
     )
 

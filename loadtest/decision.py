@@ -5,6 +5,7 @@ import gc
 import random
 import time
 from collections import deque
+from itertools import product
 from statistics import median
 
 from gpulb.core.config import BackendConfig, Config
@@ -18,7 +19,7 @@ from gpulb.sim.trace import Chain, seen_as_text
 from loadtest import command
 
 HOOKS = ("choose", "started", "first_token", "ended")
-REQUESTS = 20_000
+REQUESTS = 8000
 IN_FLIGHT_PER_BACKEND = 4
 _BLOCK_TOKENS = 64
 
@@ -64,7 +65,7 @@ def _time_hooks(policy: Policy) -> dict[str, list[int]]:
     return samples
 
 
-def measure(name: str, backends: int, size: int) -> list[float]:
+def measure(name: str, backends: int, size: int, per_second: float) -> list[float]:
     """The median microseconds of each hook, once the policy has warmed up."""
     rng, policy, owner = random.Random(0), create_policy(name, random.Random(0)), _Owner()
     samples = _time_hooks(policy)
@@ -73,7 +74,7 @@ def measure(name: str, backends: int, size: int) -> list[float]:
     for backend in scheduler.backends:
         scheduler.fleet.probe_passed(backend, 0.0)
     running: deque[Ticket] = deque()
-    interval = 2 / (IN_FLIGHT_PER_BACKEND * backends)
+    interval = 1 / (per_second * backends)
     for number in range(REQUESTS):
         now, ticket = number * interval, Ticket(_request(rng, size, 10 * backends), owner)
         scheduler.submit(ticket, now)
@@ -89,15 +90,16 @@ def measure(name: str, backends: int, size: int) -> list[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m loadtest.decision", description=__doc__)
     parser.add_argument("--policy", default="token_aware")
-    parser.add_argument("--backends", type=command.count, nargs="+", default=[2, 8, 32, 1000])
+    parser.add_argument("--backends", type=command.count, nargs="+", default=[2, 8, 1000])
     args = parser.parse_args()
     gc.freeze()
     rows = []
-    for backends in args.backends:
-        for kilobytes in (1, 48):
-            times = measure(args.policy, backends, kilobytes * 1024)
-            figures = (f"{micros:.1f}" for micros in (*times, sum(times)))
-            rows.append([f"{backends:,} backends, {kilobytes} KB", *figures])
+    for backends, kilobytes, per_second in product(args.backends, (1, 48), (2, 500)):
+        times = measure(args.policy, backends, kilobytes * 1024, per_second)
+        figures = (f"{micros:.1f}" for micros in (*times, sum(times)))
+        rows.append(
+            [f"{backends:,} backends, {kilobytes} KB, {per_second} a second each", *figures]
+        )
     print(f"Median µs a request for {args.policy}, on {command.machine()}\n")
     print(command.markdown_table(["", *HOOKS, "total"], rows))
 

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, TypeVar
 
 from gpulb.core.request import Request
 from gpulb.policies.token_aware.cache import Cache
@@ -54,7 +54,8 @@ class Match:
     common: int = 0  # Tokens of a prefix so popular that every backend may as well have it.
 
 
-class Visit(NamedTuple):
+@dataclass(slots=True)
+class Visit:
     """The start of a prompt that its backend had been sent before."""
 
     blocks: int
@@ -76,7 +77,7 @@ class Affinity:
 
     def match(self, request: Request, openings: Openings, backends: int) -> Match:
         runs = self.index.match(request.prefix_hashes)
-        match = Match(request, runs, _cached(request, runs))
+        match = Match(request, runs, _cached(request, runs) if runs else {})
         if runs:
             self._classify(match, openings, backends)
         if request.cache_key is not None and not match.continues:

@@ -4,13 +4,17 @@ In the proxy, short prompts can pass it and it can still go elsewhere. But an en
 of work loses throughput, so each rule here needs evidence that the request would have waited.
 """
 
+import math
+
 from gpulb.core.request import Request
 from gpulb.policies.token_aware.ledger import Ledger
 from gpulb.policies.token_aware.pricing import LONGEST_OVERRUN
 
 LEAD_SECONDS = 0.1  # The next prompt is sent this long before the engine needs it,
 LEAD_STEPS = 2.5  # or this many steps, if that is longer.
-HEADROOM = 1.0  # A long prompt leaves this much room for others, for each token over the usual.
+SHORT_PROMPT_SECONDS = 0.05  # Prompts so short delay nobody, so they go in sooner:
+SHORT_PROMPT_LEAD = 0.4
+HEADROOM = 1.5  # A long prompt leaves this much room for others, for each token over the usual.
 MOST_HEADROOM = 0.25  # As a share of the room.
 RECHECK_SECONDS = 0.25
 SHORTEST_SLOT_USE = 0.25  # Seconds. For quicker requests, refilling a slot late costs too much.
@@ -22,12 +26,14 @@ def opens_at(ledger: Ledger, request: Request, now: float) -> float:
     if slots := backend.info.slots:
         full = backend.in_flight >= slots and ledger.request_seconds >= SHORTEST_SLOT_USE
         return now + RECHECK_SECONDS if full else now
-    if _lacks_room(ledger, request.prompt_tokens):
+    if ledger.room < math.inf and _lacks_room(ledger, request.prompt_tokens):
         return now + RECHECK_SECONDS
     queue = ledger.prefill
     if not ledger.queueing.seen or (now >= queue.free_at and now <= queue.due_at):
         return now
     lead = max(LEAD_SECONDS, LEAD_STEPS * ledger.step_seconds)
+    if request.prompt_tokens * ledger.token_seconds < SHORT_PROMPT_SECONDS:
+        lead = max(lead, SHORT_PROMPT_LEAD)
     late = now - queue.due_at
     if late <= 0:
         return max(now, queue.free_at - lead)
@@ -37,10 +43,10 @@ def opens_at(ledger: Ledger, request: Request, now: float) -> float:
 
 
 def _lacks_room(ledger: Ledger, tokens: int) -> bool:
+    """A prompt of the usual size waits only for memory: so a uniform load loses no throughput."""
     if ledger.backend.in_flight < ledger.memory.sure_requests or not ledger.request_seconds:
         return False
-    excess = tokens - ledger.peers.prompt_tokens
-    if excess <= 0:
-        return ledger.context + tokens > ledger.memory.ceiling
-    headroom = min(HEADROOM * excess, MOST_HEADROOM * ledger.room)
-    return ledger.context + tokens + headroom > ledger.room
+    held, excess = ledger.all_context + tokens, tokens - ledger.peers.prompt_tokens
+    if excess <= ledger.peers.prompt_tokens / 4:
+        return held > ledger.memory.ceiling
+    return held + min(HEADROOM * excess, MOST_HEADROOM * ledger.room) > ledger.room

@@ -21,6 +21,8 @@ _BATCHED_TOKENS = 4096  # Later prompts that may share its last step.
 _STALL_FACTOR = 1.3
 _STALL_STEPS = 18
 _LEARNING_RATE = 0.05
+_SAMPLE_INTERVAL = 0.025  # Learning from more requests than this would only cost CPU time.
+_SAMPLE_BURST = 64
 
 
 @dataclass(slots=True, eq=False)
@@ -29,7 +31,8 @@ class Flight:
 
     ledger: "Ledger"
     prompt: Prompt
-    timed: bool  # False if it waits for a slot or for its model, which says nothing of speed.
+    sampled: bool  # Whether to learn from it.
+    starts_at_once: bool  # A wait for a slot or for a model says nothing of speed.
     area: float  # The ledger's context summed over time, when the span being timed began.
 
 
@@ -49,8 +52,14 @@ class Ledger:
         self.last_turn = 0
         self._stretch = 1.0  # How many times longer replies take for the prefill done meanwhile.
         self._area = self._area_at = 0.0
-        self._freed_at = -math.inf
+        self._freed_at = self._sampled_until = -math.inf
         self._reading: object = None
+
+    @property
+    def all_context(self) -> float:
+        """With the requests that others sent to the engine, taken to be of the usual size."""
+        foreign = self.backend.load - self.backend.in_flight
+        return self.context + foreign * (self.peers.prompt_tokens + REQUEST_TOKENS)
 
     @property
     def token_seconds(self) -> float:
@@ -60,7 +69,7 @@ class Ledger:
     @property
     def step_seconds(self) -> float:
         """For a decode step, with the context that it holds now."""
-        crowding = self.peers.rates.context_cost * self.context
+        crowding = self.peers.rates.context_cost * self.all_context
         return self.speeds.rates.step * (1 + crowding) / (self.backend.config.weight or 1)
 
     def open(self, attempt: Attempt, cached: int, now: float) -> Flight:
@@ -73,42 +82,58 @@ class Ledger:
         self._add_context(prompt.context, now)
         if tokens:
             self.prefill.add(prompt, request.stream, self.token_seconds, now)
+        if self._sampled_until > now + _SAMPLE_BURST * _SAMPLE_INTERVAL:
+            return Flight(self, prompt, False, False, self._area)
+        self._sampled_until = max(self._sampled_until, now) + _SAMPLE_INTERVAL
+        if tokens:
             self.peers.saw_prompt(tokens)
-        slots = backend.info.slots
-        timed = backend.has_loaded(request.model) and not (slots and backend.load > slots)
-        return Flight(self, prompt, timed, self._area)
+        slots = backend.info.slots or self.memory.most_requests
+        at_once = backend.has_loaded(request.model) and not (slots and backend.load > slots)
+        return Flight(self, prompt, True, at_once, self._area)
+
+    def sent_by_another(self, tokens: int, cached: int, now: float) -> None:
+        """No first token will be seen, so it counts as an unstreamed prompt does."""
+        self.cache.written += tokens - cached
+        self.prefill.add(Prompt(prefill_work(tokens, cached), 0.0), False, self.token_seconds, now)
+        self.peers.saw_prompt(tokens)
 
     def first_token(self, attempt: Attempt, flight: Flight, now: float) -> None:
         if not _shows_prefill(attempt):
             return
-        self._add_context(0, now)
-        prompt, flight.area = flight.prompt, self._area
-        if flight.timed and not attempt.held_up:
-            seconds = now - attempt.started_at
-            batched = min((self.prefill.sent - prompt.mark) / 2, _BATCHED_TOKENS)
-            if self.queueing.seen and not self.memory.reported:
-                self._judge_room(attempt, prompt, batched, seconds)
-            self.queueing.observe(seconds, prompt.work, prompt.ahead)
-            work, others = prompt.ahead + prompt.work + batched, self.context - prompt.context
-            self._observe(seconds, work, _STEPS_TO_FIRST_TOKEN, others, now)
-        self.prefill.done(prompt, self.token_seconds, now)
+        if flight.sampled:
+            self._add_context(0, now)
+            flight.area = self._area
+        if flight.starts_at_once:
+            self._learn_from_first_token(attempt, flight.prompt, now - attempt.started_at, now)
+        self.prefill.done(flight.prompt, self.token_seconds, now)
 
     def close(self, attempt: Attempt, flight: Flight, now: float) -> None:
         self._add_context(-flight.prompt.context, now)
         self._freed_at = now
-        if attempt.outcome is Outcome.OK and not attempt.held_up:
-            self._learn_from(attempt, flight, now)
+        if flight.sampled and attempt.outcome is Outcome.OK and not attempt.held_up:
+            self._learn_from_reply(attempt, flight, now)
         if not self.backend.in_flight:
-            self.context = 0.0
+            self.context = 0.0  # So that rounding errors never add up.
+        if not self.backend.load:
             self.prefill.clear()
         elif not _shows_prefill(attempt):
             self.prefill.withdraw(flight.prompt, self.token_seconds, now)
 
-    def _learn_from(self, attempt: Attempt, flight: Flight, now: float) -> None:
+    def _learn_from_first_token(
+        self, attempt: Attempt, prompt: Prompt, seconds: float, now: float
+    ) -> None:
+        batched = min((self.prefill.sent - prompt.mark) / 2, _BATCHED_TOKENS)
+        if self.queueing.seen and not self.memory.reported:
+            self._judge_room(attempt, prompt, batched, seconds)
+        self.queueing.observe(seconds, prompt.work, prompt.ahead)
+        work, others = prompt.ahead + prompt.work + batched, self.context - prompt.context
+        self._observe(seconds, work, _STEPS_TO_FIRST_TOKEN, others, now)
+
+    def _learn_from_reply(self, attempt: Attempt, flight: Flight, now: float) -> None:
         request, prompt = attempt.request, flight.prompt
         output = attempt.usage.output_tokens if attempt.usage else attempt.events
         seconds = now - attempt.started_at
-        if flight.timed:
+        if flight.starts_at_once:
             rate = _LEARNING_RATE if self.request_seconds else 1
             self.request_seconds += rate * (seconds - self.request_seconds)
         if not request.prompt_tokens:
@@ -122,7 +147,7 @@ class Ledger:
         work = max(done - prompt.mark, 0.0)  # Other prompts that it had to sit through.
         if attempt.first_token_at is not None and request.stream:
             seconds, steps = now - attempt.first_token_at, output - 1
-        elif flight.timed:
+        elif flight.starts_at_once:
             work, steps = work + prompt.ahead + prompt.work, max(output, 1)
         else:
             return
@@ -153,7 +178,7 @@ class Ledger:
 
     def _read_telemetry(self) -> None:
         self._reading = load = self.backend.telemetry.load
-        self.memory.read(load, self.context)
+        self.memory.read(load, self.all_context)
         self._measure_room()
         if load and load.kv_capacity:
             self.cache.sized(load.kv_capacity)
@@ -162,7 +187,8 @@ class Ledger:
         self, seconds: float, work: float, steps: float, context: float, now: float
     ) -> None:
         weight = self.backend.config.weight or 1
-        self.speeds.observe(seconds, weight, work, steps, max(context, 0.0), now)
+        foreign = self.all_context - self.context
+        self.speeds.observe(seconds, weight, work, steps, max(context + foreign, 0.0), now)
 
     def _add_context(self, tokens: float, now: float) -> None:
         self._area += self.context * (now - self._area_at)

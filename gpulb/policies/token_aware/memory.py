@@ -6,6 +6,7 @@ from collections import deque
 from gpulb.core.telemetry import EngineLoad
 
 _READING_MEMORY = 0.98
+_NEARLY_FULL = 0.8
 _STALLS_TO_BELIEVE = 3
 _DOUBLES_AFTER = 200  # Prompts that fit.
 
@@ -17,8 +18,6 @@ class Memory:
     until another request ended, and it creeps up again in case those were flukes.
     """
 
-    __slots__ = ("_fitted", "_held", "_stalls", "_used", "ceiling", "reported", "sure_requests")
-
     def __init__(self) -> None:
         self.ceiling = math.inf
         self.reported = False
@@ -26,8 +25,12 @@ class Memory:
         self._held = self._used = 0.0  # Fading sums of our count and of the engine's share.
         self._stalls: deque[tuple[float, int]] = deque(maxlen=_STALLS_TO_BELIEVE)
         self._fitted = 0
+        self.most_requests: int | None = None  # Its batch limit, such as vLLM's max_num_seqs.
+        self._most_running = 0
 
     def read(self, load: EngineLoad | None, held: float) -> None:
+        if load and load.running:
+            self._look_for_batch_limit(load.running, load)
         if load is None or not load.kv_capacity or load.kv_used is None:
             if self.reported:
                 self.ceiling, self.reported = math.inf, False
@@ -51,3 +54,10 @@ class Memory:
             self._fitted += 1
             growth = 1 + 2 * self._fitted / (_DOUBLES_AFTER**2 + self._fitted**2)
             self.ceiling = max(self.ceiling * growth, held)
+
+    def _look_for_batch_limit(self, running: int, load: EngineLoad) -> None:
+        """It runs as many as it ever did and no more, though others wait and memory is free."""
+        if running > self._most_running:
+            self._most_running, self.most_requests = running, None
+        elif running == self._most_running and load.waiting and (load.kv_used or 0) < _NEARLY_FULL:
+            self.most_requests = running

@@ -1,6 +1,8 @@
 """From prices to a choice, where prices alone would follow noise."""
 
+import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from gpulb.policies.token_aware.affinity import Match
 from gpulb.policies.token_aware.ledger import Ledger
@@ -8,24 +10,47 @@ from gpulb.policies.token_aware.ledger import Ledger
 TIE = 1.03
 TIE_SECONDS = 0.003
 STAY = 1.2
-STAY_SECONDS = 2.0  # On an idle backend. It falls off quickly with the load.
+# On an idle home a request pays this much more again. It falls off quickly with the load.
+QUIET_STAY = 2.0
+QUIET_STAY_SECONDS = 2.0
+
+
+@dataclass(slots=True)
+class Reason:
+    """Why a backend was chosen. It is put into words only if someone asks."""
+
+    prompt_tokens: int
+    cached_tokens: int
+    prices: Sequence[float]
+    chosen: int
+
+    def __str__(self) -> str:
+        words = (
+            f"{self.cached_tokens:,} of {self.prompt_tokens:,} prompt tokens expected cached; "
+            f"priced at {self.prices[self.chosen]:.3f} s"
+        )
+        others = [price for index, price in enumerate(self.prices) if index != self.chosen]
+        return f"{words}, the best other at {min(others):.3f} s" if others else words
 
 
 def cheapest(ledgers: Sequence[Ledger], prices: Sequence[float]) -> Ledger:
     """Of those that all but tie, the least loaded, and then the one longest without a request."""
     limit = TIE * min(prices) + TIE_SECONDS
-    tied = [ledger for ledger, price in zip(ledgers, prices, strict=True) if price <= limit]
-    return tied[0] if len(tied) == 1 else min(tied, key=_tie_order)
+    best, least = ledgers[0], math.inf
+    for index, price in enumerate(prices):
+        if price <= limit:
+            ledger = ledgers[index]
+            load = (ledger.backend.load + 1) / ledger.backend.weight
+            if load < least or (load == least and ledger.last_turn < best.last_turn):
+                best, least = ledger, load
+    return best
 
 
 def familiar(match: Match, ledgers: Sequence[Ledger], prices: Sequence[float]) -> Ledger | None:
     """The request's home, unless that is clearly dearer: its later turns gain by staying too."""
-    for ledger, price in zip(ledgers, prices, strict=True):
+    for index, ledger in enumerate(ledgers):
         if ledger.cache is match.home:
-            slack = match.pull * STAY_SECONDS / (1 + ledger.backend.load) ** 2
-            return ledger if price <= STAY * min(prices) + slack else None
+            least, quiet = min(prices), match.pull / (1 + ledger.backend.load) ** 2
+            limit = STAY * least + quiet * (QUIET_STAY * least + QUIET_STAY_SECONDS)
+            return ledger if prices[index] <= limit else None
     return None
-
-
-def _tie_order(ledger: Ledger) -> tuple[float, int]:
-    return (ledger.backend.load + 1) / ledger.backend.weight, ledger.last_turn

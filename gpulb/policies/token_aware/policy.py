@@ -11,7 +11,7 @@ from gpulb.policies.token_aware.affinity import Affinity, Match, Visit
 from gpulb.policies.token_aware.holding import RECHECK_SECONDS, opens_at
 from gpulb.policies.token_aware.ledger import Flight, Ledger
 from gpulb.policies.token_aware.peers import Peers
-from gpulb.policies.token_aware.picking import cheapest, familiar
+from gpulb.policies.token_aware.picking import Reason, cheapest, familiar
 from gpulb.policies.token_aware.prefill import prefill_work
 from gpulb.policies.token_aware.pricing import opaque_prices, prices
 from gpulb.policies.token_aware.shortlist import Shortlist
@@ -33,7 +33,8 @@ class TokenAware(Policy):
         self._running: dict[Attempt, tuple[Flight, Visit | None]] = {}
         self._holds: dict[Request, tuple[Ledger, float]] = {}  # For whom, and until when.
         self._shortlist = Shortlist((), self._ledger)
-        self._match: Match | None = None  # From `choose`, for the `started` that follows it.
+        # From `choose`, for the `started` that follows it.
+        self._quote: tuple[Match, list[Ledger], list[float]] | None = None
         self._turn = 0
         self._token_seconds = 0.0
         self._ask_again_at = 0.0
@@ -52,10 +53,11 @@ class TokenAware(Policy):
         if not request.prompt_tokens:
             return cheapest(ledgers, opaque_prices(ledgers, request.model)).backend
         openings = ledgers[0].peers.openings
-        self._match = match = self._affinity.match(request, openings, len(candidates))
+        match = self._affinity.match(request, openings, len(candidates))
         if not shortlist.is_whole:
-            ledgers += shortlist.knowing(match)
+            ledgers = shortlist.with_holders(ledgers, match)
         costs = prices(match, ledgers, now)
+        self._quote = match, ledgers, costs
         best = (match.home and familiar(match, ledgers, costs)) or cheapest(ledgers, costs)
         if not request.generates or now >= request.hold_until:
             return best.backend
@@ -73,14 +75,28 @@ class TokenAware(Policy):
 
     def started(self, attempt: Attempt, now: float) -> None:
         request, ledger = attempt.request, self._ledger(attempt.backend)
-        match, self._match = self._match, None
-        if match is None or match.request is not request:
+        quote, self._quote = self._quote, None
+        if quote and quote[0].request is request and ledger in quote[1]:
+            match, ledgers, costs = quote
+            cached = match.cached.get(ledger.cache, 0)
+            attempt.reason = Reason(request.prompt_tokens, cached, costs, ledgers.index(ledger))
+        else:
             match = self._affinity.match(request, ledger.peers.openings, 1)
+            cached = match.cached.get(ledger.cache, 0)
         visit = self._affinity.record(match, ledger.cache, ledger.peers.openings)
-        flight = ledger.open(attempt, match.cached.get(ledger.cache, 0), now)
+        flight = ledger.open(attempt, cached, now)
         self._running[attempt] = flight, visit
         self._turn = ledger.last_turn = self._turn + 1
         self._token_seconds = ledger.peers.rates.prefill / (attempt.backend.config.weight or 1)
+
+    def started_elsewhere(self, request: Request, backend: Backend, now: float) -> None:
+        if not request.prompt_tokens:
+            return
+        ledger = self._ledger(backend)
+        match = self._affinity.match(request, ledger.peers.openings, len(self._ledgers))
+        self._affinity.record(match, ledger.cache, ledger.peers.openings)
+        ledger.sent_by_another(request.prompt_tokens, match.cached.get(ledger.cache, 0), now)
+        self._turn = ledger.last_turn = self._turn + 1
 
     def first_token(self, attempt: Attempt, now: float) -> None:
         flight, _ = self._running[attempt]

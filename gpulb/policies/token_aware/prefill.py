@@ -40,9 +40,11 @@ class PrefillQueue:
         return [other for other in self._awaited if other.mark > prompt.mark]
 
     def add(self, prompt: Prompt, streamed: bool, token_seconds: float, now: float) -> None:
-        prompt.ahead = self.backlog(token_seconds, now)
+        start = now if now < self.due_at else self.due_at
+        if self.free_at > start:
+            prompt.ahead, start = (self.free_at - start) / token_seconds, self.free_at
         prompt.mark = self.sent = self.sent + prompt.work
-        self.free_at = max(self.free_at, min(now, self.due_at)) + prompt.work * token_seconds
+        self.free_at = start + prompt.work * token_seconds
         if streamed:
             if not self._awaited:
                 self.due_at = self.free_at

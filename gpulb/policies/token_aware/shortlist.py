@@ -31,10 +31,11 @@ class Shortlist:
         stride = -(-len(self.candidates) // SAMPLE)  # Neighbours in a config tend to be alike.
         return [*map(self._ledger_of, self.candidates[rng.randrange(stride) :: stride])]
 
-    def knowing(self, match: Match) -> list[Ledger]:
+    def with_holders(self, sample: list[Ledger], match: Match) -> list[Ledger]:
         caches = [cache for cache, tokens in match.cached.items() if tokens > match.common]
         if match.home:
             caches.append(match.home)
         if caches and not self._members:
             self._members = frozenset(self.candidates)
-        return [self._ledger_of(c.backend) for c in caches if c.backend in self._members]
+        holders = [self._ledger_of(c.backend) for c in caches if c.backend in self._members]
+        return list(dict.fromkeys(sample + holders))

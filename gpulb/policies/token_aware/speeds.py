@@ -21,9 +21,12 @@ _LIKE_PEERS = 0.25
 _NOISE = 0.1
 _DRIFT_PER_SAMPLE = 0.0003
 _DRIFT_PER_SECOND = 0.0005
+_TOGETHER = 0.9  # What slows one phase mostly slows the other too.
 _LARGEST_SURPRISE = 1.5  # Standard deviations. More is likelier a hiccup than news.
 _CONTEXT_RATE = 0.02
-_SAME_AS_PEERS = 1.15
+_SAME_AS_PEERS = 1.25
+_FIRST_IMPRESSION = 3.0  # How much more it takes to stand out on one sample.
+_RECALLED_SAMPLES = 100
 _PEER_RATE = 0.02
 _JITTER = 0.002  # Seconds that the network and the proxy add or hide.
 FORGET_AFTER = 60.0
@@ -63,17 +66,19 @@ class Speeds:
     of several equal backends the favourite.
     """
 
-    __slots__ = ("_covariance", "_sampled_at", "_typical", "own", "rates")
+    __slots__ = ("_covariance", "_sampled_at", "_samples", "_typical", "own", "rates")
 
     def __init__(self, typical: TypicalRates) -> None:
         self.rates: Rates = typical
         self.own: Rates | None = None
         self._sampled_at = -math.inf
+        self._samples = 0
         self._typical = typical
         self._covariance = (_LIKE_PEERS, 0.0, _LIKE_PEERS)
 
     def assume(self, rates: Rates) -> None:
         self.rates = self.own = rates
+        self._samples = _RECALLED_SAMPLES
         self._typical.include(rates)
 
     def doubt(self) -> None:
@@ -100,7 +105,8 @@ class Speeds:
         a, b = prefilling / expected, stepping / expected
         drift = _DRIFT_PER_SAMPLE + _DRIFT_PER_SECOND * min(now - self._sampled_at, FORGET_AFTER)
         aa, ab, bb = self._covariance
-        aa, bb = min(aa + drift, _UNKNOWN), min(bb + drift, _UNKNOWN)
+        if aa + bb < _UNKNOWN:
+            aa, ab, bb = aa + drift, ab + _TOGETHER * drift, bb + drift
         toward_a, toward_b = aa * a + ab * b, ab * a + bb * b
         doubt = toward_a * a + toward_b * b
         variance = doubt + _NOISE
@@ -115,6 +121,7 @@ class Speeds:
         own.step = max(own.step * math.exp(gain_b * error), 1e-6)
         self._covariance = (aa - gain_a * toward_a, ab - gain_a * toward_b, bb - gain_b * toward_b)
         self._sampled_at = now
+        self._samples += 1
         typical.include(own)
         self._settle(own)
 
@@ -125,7 +132,7 @@ class Speeds:
         return self.own
 
     def _settle(self, own: Rates) -> None:
-        typical, near = self._typical, _SAME_AS_PEERS
+        typical, near = self._typical, _SAME_AS_PEERS + _FIRST_IMPRESSION / self._samples
         alike = 1 / near < own.prefill / typical.prefill < near
         self.rates = typical if alike and 1 / near < own.step / typical.step < near else own
 

@@ -17,11 +17,12 @@ _COLUMNS = {"prompt": "prompt tokens", "output": "output tokens"}
 
 
 def is_replayable(row: Row) -> bool:
-    """The access log also lists requests that gave no model any work."""
+    """The access log also lists batch jobs, and requests that gave no model any work."""
     if "route" not in row.values:
         return True
     status = str(row.values.get("status"))
-    return bool(row.values.get("prompt")) and (status == "429" or not status.startswith("4"))
+    live = row.values.get("prompt") and not row.values.get("job")
+    return bool(live) and (status == "429" or not status.startswith("4"))
 
 
 class Requests:
