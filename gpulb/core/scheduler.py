@@ -226,14 +226,14 @@ class Scheduler:
             if backend is None and now >= request.hold_until:
                 backend = min(candidates, key=lambda b: (b.load + 1) / b.weight)
             if backend is not None:
-                self._assign(ticket, backend, policy, now)
+                self._assign(ticket, backend, policy, now, len(candidates))
                 return True
             self._wake_by(max(policy.ask_again_at(now), now + _SHORTEST_SLEEP))
         return False
 
-    def _assign(self, ticket: Ticket, backend: Backend, policy: Policy, now: float) -> None:
+    def _assign(self, ticket: Ticket, backend: Backend, policy: Policy, now: float, among: int = 1) -> None:
         self.line.remove(ticket)
-        ticket.attempt = attempt = Attempt(ticket.request, backend, policy, now, backend.load + 1)
+        ticket.attempt = attempt = Attempt(ticket.request, backend, policy, now, backend.load + 1, among)
         backend.tickets[ticket] = None
         if backend.health.on_trial:
             backend.trial = attempt

@@ -38,6 +38,8 @@ class Attempt:
     policy: Policy
     started_at: float
     load_at_start: int = 0
+    candidates: int = 1  # How many the policy chose among.
+    reason: object = None  # A policy may set this in `started`; operators are shown its str().
     first_token_at: float | None = None  # Only streams show one.
     last_byte_at: float = 0.0
     events: int = 0  # Stream events so far: about one an output token.

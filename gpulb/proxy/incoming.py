@@ -49,7 +49,7 @@ class Incoming:
         if self.is_http11 and b"host" not in fields:
             raise bad_request("bad_http", "The Host header is missing.")
         if len(fields) < len(self.headers):
-            self._check_repeats()
+            self._read_repeats()
         if b"transfer-encoding" in fields:
             if tokens(fields[b"transfer-encoding"]) != [b"chunked"] or not self.is_http11:
                 raise bad_request("bad_http", "The only Transfer-Encoding served is chunked.")
@@ -60,11 +60,14 @@ class Incoming:
             self.target = b"/" + self.target.partition(b"://")[2].partition(b"/")[2]
         self.path = self.target.partition(b"?")[0].decode("latin-1")
 
-    def _check_repeats(self) -> None:
+    def _read_repeats(self) -> None:
         names = [name for name, _ in self.headers]
         for name in (b"host", b"transfer-encoding", b"content-type"):
             if names.count(name) > 1:
                 raise bad_request("bad_http", f"The {name.decode()} header is repeated.")
+        for name in (b"connection", b"x-forwarded-for"):  # Lists, which may come a line an item.
+            if names.count(name) > 1:
+                self.fields[name] = b", ".join(v for n, v in self.headers if n == name)
 
     def head_without_upgrade(self) -> bytes:
         lines = [b"%b: %b\r\n" % header for header in self.headers if header[0] != b"upgrade"]
