@@ -10,18 +10,24 @@ QUIET_AFTER = 30.0  # This long after its last live request, jobs may fill a bac
 FIRST_LOOK = 0.5  # A backend that is new to jobs is watched this long for live requests.
 FIRST_WINDOW = 2
 MOST_JOBS = 1024
-FIRST_TOKEN_SECONDS = 0.4
+MOST_JOBS_UNSEEN = 320  # On an engine that does not say how many it runs.
+FIRST_FILL = 64  # On one that does, and so soon tells if that is too many.
+QUEUE_SHARE = 0.15  # Kept waiting inside an engine, so that it never runs dry.
+
+# A live request is late past these, which leave a margin to what users commonly accept.
+FIRST_TOKEN_SECONDS = 0.3
 PROMPT_TOKEN_SECONDS = 0.0001
 OUTPUT_TOKEN_SECONDS = 0.05
-JOB_SECONDS = 10.0
+JOB_SECONDS = 10.0  # A job is late past this, plus twice a live request's allowance.
+
 FULLEST_KV = 0.8
 BACK_OFF = 0.85
-SETTLE_SECONDS = 0.5
+SETTLE_SECONDS = 0.5  # One crowded moment makes many requests late, and should count once.
 _ASSUMED_OUTPUT_TOKENS = 1024
 
 
 class Room:
-    """Two windows, steered as TCP steers its one.
+    """Two windows, steered as TCP steers its one. An engine with fixed slots needs neither.
 
     `most` is how many jobs keep the engine saturated. `window` is how many its live requests
     can bear: it grows while they are on time and shrinks when they are late.
@@ -46,17 +52,17 @@ class Room:
 
     def spare(self, now: float) -> float:
         """How many more jobs it may be given."""
-        backend, jobs, shared = self.backend, len(self.jobs), self.is_shared(now)
         if self.closed:
             return 0
-        spare = self._fixed_places() - backend.load
-        if shared and backend.load:
-            spare -= 1  # So that the next live request costs no job its work.
+        backend, jobs, is_shared = self.backend, len(self.jobs), self.is_shared(now)
+        places = min(backend.info.slots or math.inf, backend.config.max_concurrency or math.inf)
+        free = places - backend.load
+        if is_shared and backend.load:
+            free -= 1  # So that the next live request costs no job its work.
         if backend.info.slots:
-            return spare
-        if shared:
-            return min(spare, max(self.window, backend.load == jobs) - jobs)
-        return min(spare, self.most - jobs)
+            return free
+        window = self.window if is_shared else self.most
+        return min(free, window - jobs) if backend.load else 1
 
     def started(self, ticket: Ticket, now: float) -> None:
         assert ticket.attempt is not None
@@ -75,12 +81,12 @@ class Room:
         if attempt.outcome in (Outcome.OVERLOADED, Outcome.TIMED_OUT):
             self.most = max(1, min(self.most, len(self.jobs)))
             self.window = min(self.window, self.most)
-        elif attempt.outcome is Outcome.OK and not self._reports_queue:
-            allowed = JOB_SECONDS + 2 * self._allowance(attempt, _output_of(attempt))
+        elif attempt.outcome is Outcome.OK and self._reading is None:
+            allowed = JOB_SECONDS + 2 * _allowance(attempt, _output_of(attempt))
             if now - attempt.started_at > allowed:
-                self.most = max(FIRST_WINDOW, self.most - 0.5)
+                self.most = max(FIRST_WINDOW, min(self.most, len(self.jobs) + 1) - 0.5)
             elif 2 * (len(self.jobs) + 1) >= self.most:
-                self.most = min(self.most + 1, MOST_JOBS)
+                self.most = min(self.most + 3, MOST_JOBS_UNSEEN)
 
     def review(self, now: float) -> int:
         """Adjust the windows. Return how many jobs must leave."""
@@ -88,13 +94,14 @@ class Room:
         if self.backend.info.slots:
             return 0
         load = self.backend.telemetry.load
-        if load is not self._reading:
+        if load is None or load.waiting is None:
+            self._reading = None
+        elif load is not self._reading:
             self._reading = load
-            if load and load.waiting is not None:
-                self._read_engine(load, now)
-        leaving = self._judge_live_requests(now)
+            self._read_engine(load, now)
+        is_late = self._judge_live_requests(now)
         self._reviewed_at = now
-        return leaving
+        return self.squeeze(now) if is_late else 0
 
     def squeeze(self, now: float) -> int:
         """A live request is being kept waiting. Return how many jobs must leave."""
@@ -102,20 +109,12 @@ class Room:
         self._shrink(now)
         return math.ceil((1 - BACK_OFF) * len(self.jobs) / 2)
 
-    @property
-    def _reports_queue(self) -> bool:
-        return self._reading is not None and self._reading.waiting is not None
-
-    def _fixed_places(self) -> float:
-        backend = self.backend
-        return min(backend.info.slots or math.inf, backend.config.max_concurrency or math.inf)
-
     def _read_engine(self, load: EngineLoad, now: float) -> None:
         jobs, waiting, running = len(self.jobs), load.waiting or 0, load.running or 0
         if waiting:
-            self.most = min(max(FIRST_WINDOW, 1.25 * running + 2), MOST_JOBS)
+            self.most = min((1 + QUEUE_SHARE) * running + FIRST_WINDOW, MOST_JOBS)
         elif 2 * jobs >= self.most:
-            self.most = min(max(self.most, 4 * running), MOST_JOBS)
+            self.most = min(max(self.most, 2 * running + FIRST_FILL), MOST_JOBS)
         if not self.is_shared(now):
             self.window = max(FIRST_WINDOW, BACK_OFF * FULLEST_KV * min(running, jobs))
         elif waiting > 1 or (load.kv_used or 0) > FULLEST_KV:
@@ -123,10 +122,11 @@ class Room:
         else:
             self._grow(now)
 
-    def _judge_live_requests(self, now: float) -> int:
+    def _judge_live_requests(self, now: float) -> bool:
+        """Whether any is late for its first token, or for all of an unstreamed reply."""
         for attempt in self._live:
             if attempt.outcome is Outcome.OK and attempt.first_token_at is None:
-                allowed = self._allowance(attempt, _output_of(attempt))
+                allowed = _allowance(attempt, _output_of(attempt))
                 (self._shrink if now - attempt.started_at > allowed else self._grow)(now)
         tickets = self.backend.tickets if self.backend.in_flight > len(self.jobs) else ()
         self._live = [t.attempt for t in tickets if t.attempt and not t.request.background]
@@ -136,16 +136,12 @@ class Room:
             if first_token_at is None:
                 is_unseen = request.generates and not request.stream
                 output = (request.max_tokens or _ASSUMED_OUTPUT_TOKENS) if is_unseen else 0
-                is_late |= now - attempt.started_at > self._allowance(attempt, output)
+                is_late |= now - attempt.started_at > _allowance(attempt, output)
             elif first_token_at > self._reviewed_at:
                 self._grow(now)
             elif _is_dragging(attempt, first_token_at):
                 self._shrink(now)
-        return self.squeeze(now) if is_late else 0
-
-    def _allowance(self, attempt: Attempt, output_tokens: int) -> float:
-        prefill = PROMPT_TOKEN_SECONDS * attempt.request.prompt_tokens
-        return FIRST_TOKEN_SECONDS + prefill + OUTPUT_TOKEN_SECONDS * output_tokens
+        return is_late
 
     def _grow(self, now: float) -> None:
         if now >= self._settled_at and len(self.jobs) + 1 >= self.window:
@@ -155,6 +151,11 @@ class Room:
         if now >= self._settled_at:
             self._settled_at = now + SETTLE_SECONDS
             self.window = BACK_OFF * min(self.window, len(self.jobs) + 1)
+
+
+def _allowance(attempt: Attempt, output_tokens: int) -> float:
+    prefill = PROMPT_TOKEN_SECONDS * attempt.request.prompt_tokens
+    return FIRST_TOKEN_SECONDS + prefill + OUTPUT_TOKEN_SECONDS * output_tokens
 
 
 def _output_of(attempt: Attempt) -> int:

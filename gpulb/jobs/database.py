@@ -62,6 +62,7 @@ class Database:
         return asyncio.shield(asyncio.get_running_loop().run_in_executor(self._thread, work))
 
     def _open(self) -> None:
+        self._path.touch(mode=0o600)  # It holds answers. SQLite gives its log the same mode.
         self._connection = sqlite3.connect(self._path)
         self._connection.executescript(_SETTINGS)
         migrate(self._connection)

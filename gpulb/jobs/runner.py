@@ -86,7 +86,7 @@ class Runner:
             timer.cancel()
 
     def _has_room(self, feed: Feed) -> bool:
-        most = min(WAITING_PER_BACKEND * (len(self._site.scheduler.backends) + 1), MOST_WAITING)
+        most = most_waiting(len(self._site.scheduler.backends))
         return (
             len(feed.waiting) + READ_LINES <= most
             and feed.waiting_bytes < MOST_WAITING_BYTES
@@ -182,6 +182,11 @@ class Runner:
         destination = Destination(part.job.tenant, part.job.path, part.model)
         if self._feeds.get(destination) is part.feed and not part.feed.backlog.requests:
             del self._feeds[destination]
+
+
+def most_waiting(backends: int) -> int:
+    """How many lines of one feed the Scheduler gets to choose among."""
+    return min(WAITING_PER_BACKEND * (backends + 1), MOST_WAITING)
 
 
 def result_of(job: Job, line: Line, ending: Result | Refusal, request_id: str = "") -> Result:

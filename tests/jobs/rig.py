@@ -1,5 +1,6 @@
 """Batches as the official SDK runs them."""
 
+import asyncio
 import json
 
 from tests.support.client import CHAT, until
@@ -59,6 +60,7 @@ class Batches:
 
     async def reaches(self, batch, condition):
         async def look():
+            await asyncio.sleep(0.02)  # The SDK is slow, and shares our loop.
             current = await self.sdk.batches.retrieve(batch.id)
             return condition(current) and current
 
@@ -89,9 +91,12 @@ class JobsRig(Batches):
     def stored_files(self):
         return sorted(path.name for path in (self.directory / "files").iterdir())
 
-    async def reply_to(self, accepted, **options):
+    async def reply_to(self, accepted):
+        return await self.result_at(accepted.headers["location"])
+
+    async def result_at(self, location):
         async def look():
-            response = await self.lb.get(accepted.headers["location"], **options)
+            response = await self.lb.get(location)
             return response.status != 202 and response
 
         return await until(look)
