@@ -36,7 +36,8 @@ def verdict(bill: Bill, fixed: Bill) -> str:
     saving, lost = savings(bill, fixed)["saving"], fixed.slo_attainment - bill.slo_attainment
     is_met = saving >= LEAST_SAVING and lost <= MOST_ATTAINMENT_LOST and not bill.failed
     return (
-        f"Target {'met' if is_met else 'missed'}: {saving:.1%} saved (at least {LEAST_SAVING:.0%}), "
+        f"Target {'met' if is_met else 'missed'}: "
+        f"{saving:.1%} saved (at least {LEAST_SAVING:.0%}), "
         f"{lost * 100:.2f} points of attainment lost (at most {MOST_ATTAINMENT_LOST * 100:g}), "
         f"{bill.failed} requests failed."
     )

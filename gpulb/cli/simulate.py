@@ -9,6 +9,7 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
+from gpulb.cli import simulate_day
 from gpulb.cli.errors import CommandError, UsageError
 from gpulb.config.load import ConfigError
 from gpulb.core.values import parse_policy_name
@@ -64,14 +65,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     depth.add_argument("--quick", action="store_true", help="skip capacity and GPUs needed")
     depth.add_argument("--chart", type=Path, metavar="FILE", help="draw the capacities, as SVG")
     add("--json", action="store_true", help="print the results as JSON")
+    simulate_day.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
+    simulate_day.check_arguments(args)
     if args.chart and (args.chart.suffix.lower() != ".svg" or not args.chart.parent.is_dir()):
         raise UsageError(f"--chart {args.chart}: name an .svg file in a directory that exists")
     try:
         fleet = _fleet(args.config)
         policies = _policies(args.policy or [*fleet.policies, *DEFAULT_POLICIES])
+        if args.autoscale:
+            return simulate_day.run(args, fleet.scenario, policies[0], _traffic, _progress)
         comparison = Comparison(*_traffic(args), fleet.scenario, args.rate)
     except (ConfigError, PolicyError, TraceError) as error:
         raise UsageError(error) from None

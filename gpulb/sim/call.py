@@ -70,6 +70,7 @@ class Call:
             self._attempt.usage = Usage(job.prompt_tokens, job.output_tokens)
         self._reply.finished_at = now
         self._simulation.scheduler.release(self.ticket, Outcome.OK, now)
+        self._simulation.on_served(self._attempt, now)
         self._simulation.record(self._reply)
 
     def broke(self, generated: int, now: float, outcome: Outcome = Outcome.BROKEN) -> None:

@@ -9,6 +9,7 @@ from gpulb.core.backend import Backend
 from gpulb.core.config import BackendConfig, Config
 from gpulb.core.policy import Policy
 from gpulb.core.scheduler import Scheduler
+from gpulb.core.ticket import Attempt
 from gpulb.policies.registry import create_policy
 from gpulb.sim.baselines import BASELINES
 from gpulb.sim.call import Call
@@ -37,6 +38,7 @@ class Simulation:
         self.replies: list[Reply] = []
         self.missed = 0
         self.on_reply: Callable[[], None] = lambda: None
+        self.on_served: Callable[[Attempt, float], None] = lambda *_: None
         self._trace = trace
         self._scenario = scenario
         self.rate = rate

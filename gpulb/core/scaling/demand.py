@@ -11,8 +11,8 @@ from gpulb.core.scaling.capacity import LLM, OTHER, Capacity, work_units
 from gpulb.core.ticket import Attempt, Outcome
 
 # A pool grows to stay below the first, and shrinks only as far as leaves it below the second.
-GROW_ABOVE = 0.75
-SHRINK_TO = 0.65
+GROW_ABOVE = 0.7
+SHRINK_TO = 0.6
 SMOOTHING = 20.0
 STANDING_QUEUE = 3.0  # Shorter waits are routine.
 SMALLEST_LEAP = 4  # A queue may add this many backends at once, or double the pool.

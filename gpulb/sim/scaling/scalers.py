@@ -8,7 +8,6 @@ from gpulb.core.config import DEFAULT_POOL, PoolConfig
 from gpulb.core.scaling.autoscaler import Autoscaler
 from gpulb.core.scaling.target import Target
 from gpulb.core.sections.autoscale import AutoscaleConfig
-from gpulb.core.ticket import Attempt
 from gpulb.sim.scaling.cloud import Cloud
 from gpulb.sim.simulation import Simulation
 
@@ -43,13 +42,7 @@ class OwnScaler(Scaler):
     def __init__(self, simulation: Simulation, cloud: Cloud, limits: AutoscaleConfig) -> None:
         super().__init__(simulation, cloud, limits)
         self.autoscaler = Autoscaler(simulation.scheduler, 0.0)
-        tell_policy = simulation.policy.ended
-
-        def ended(attempt: Attempt, now: float) -> None:
-            tell_policy(attempt, now)
-            self.autoscaler.ended(attempt, now)
-
-        simulation.policy.ended = ended  # type: ignore[method-assign]
+        simulation.on_served = self.autoscaler.ended
 
     def _step(self, now: float) -> None:
         self.autoscaler.measure(now)
