@@ -179,6 +179,9 @@ class Daemon:
         self._prober.start()
         self._tasks = [asyncio.create_task(_keep_running(it)) for it in self._features]
         if not state:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(FIRST_PROBES_TIMEOUT):
+                    await asyncio.gather(*(feature.warm_up() for feature in self._features))
             await self._prober.first_round(FIRST_PROBES_TIMEOUT)
         self._write_pid_file(self._setup)
         await self._listen(self._setup)

@@ -32,6 +32,9 @@ class Feature:
     async def run(self) -> None:
         """Background work, cancelled at exit."""
 
+    async def warm_up(self) -> None:
+        """Return once it has found its first backends. A start waits a short while for this."""
+
     async def retire(self) -> None:
         """The process stops accepting, to exit or to give way. Open requests carry on."""
 

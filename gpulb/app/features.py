@@ -28,7 +28,7 @@ def build_features(
         Memory(site),
         Autoscale(site, agents.instance_id, replicas.is_actor),
         jobs,
-        Dashboard(site, traffic),
         replicas,
+        Dashboard(site, traffic),  # Last, since it sums up what the others add to the status.
     ]
     return features, agents.web_app

@@ -131,11 +131,11 @@ class _Reader:
             if name.tag == _MERGE_TAG:
                 for source in value.value if isinstance(value, yaml.SequenceNode) else [value]:
                     merged = self._entries(source, key, depth + 1) | merged
-            elif name.value in own:
-                message = f"is set twice; the first is on line {_line(own[name.value][0])}"
-                raise DocumentError(_line(name), (*key, name.value), message)
+            elif (text := _text(name)) in own:
+                message = f"is set twice; the first is on line {_line(own[text][0])}"
+                raise DocumentError(_line(name), (*key, text), message)
             else:
-                own[name.value] = (name, value)
+                own[text] = (name, value)
         return merged | own
 
     def _expand(self, node: yaml.Node, key: KeyPath) -> str:
@@ -150,7 +150,12 @@ class _Reader:
                 raise DocumentError(_line(node), key, f"the environment variable {name} is not set")
             return value
 
-        return _VARIABLE.sub(substitute, node.value)
+        return _VARIABLE.sub(substitute, _text(node))
+
+
+def _text(node: yaml.Node) -> str:
+    """JSON spells an emoji as two escapes, which PyYAML leaves unjoined."""
+    return str(node.value).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 
 
 def _line(node: yaml.Node) -> int:

@@ -47,6 +47,10 @@ class Catalog:
             pool: keys | {alias for alias, target in self._aliases[pool].items() if target in keys}
             for pool, keys in self.served.items()
         }
+        seen = {backend.pool for backend in self._backends if backend.health.ever_reached}
+        seen.update(target for pool in config.pools for target in config.spills_of(pool))
+        # Pools that have never run, and so may have any model.
+        self._unseen = {pool for pool, keys in self.served.items() if not keys} - seen
         for keys in self._startable.values():
             for key in keys:
                 self._servers.setdefault(key, {})
@@ -68,9 +72,10 @@ class Catalog:
         if key in self._servers:
             return self._with_startable(match, [p for p in pools if key in self._startable[p]], key)
         running = {backend.pool for backend in match.backends} if match else set()
-        if key is not None and len({key for key in self._servers if self._is_model(key)}) > 1:
-            match = match if match and match.model is None else None  # Not a single-model fleet.
-            pools = [pool for pool in pools if not self.served[pool]]
+        unseen = [pool for pool in pools if pool in self._unseen]
+        models = sum(map(self._is_model, self._servers))
+        if key is not None and models and models + len(unseen) > 1:  # Not a single-model fleet.
+            match, pools = match if match and match.model is None else None, unseen
         elif running:
             pools = [pool for pool in pools if pool in running]
         return self._with_startable(match, pools, None)
@@ -93,7 +98,8 @@ class Catalog:
         listed = [backend for backend in self._backends if backend.pool in endpoint.pools]
         allowed = self._backends if endpoint.standard else listed
         if key is None:
-            backends = _speaking(endpoint, listed or allowed)
+            with_models = [backend for backend in allowed if backend.models]
+            backends = _speaking(endpoint, listed or with_models or allowed)
             return Match(backends, {}, _only_model(backends))
 
         servers = self._servers.get(key, {})

@@ -73,6 +73,8 @@ class Fleet:
             backend.telemetry.forget_fault()
             for policy in self._router.policies.values():
                 policy.restarted(backend)
+        if not backend.health.ever_reached:
+            self._router.catalog_changed()
         backend.health.probe_passed(now)
         self._changed(backend, now)
 

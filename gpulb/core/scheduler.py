@@ -193,6 +193,7 @@ class Scheduler:
         while self.background.give_way(now):
             self._serve_line(now)
         self.background.fill(now)
+        self._wake_by(self.background.review_at)
 
     def _serve_line(self, now: float) -> None:
         """Offer waiting requests by priority, then the tenants' fair turn, then policy order."""
@@ -231,9 +232,13 @@ class Scheduler:
             self._wake_by(max(policy.ask_again_at(now), now + _SHORTEST_SLEEP))
         return False
 
-    def _assign(self, ticket: Ticket, backend: Backend, policy: Policy, now: float, among: int = 1) -> None:
+    def _assign(
+        self, ticket: Ticket, backend: Backend, policy: Policy, now: float, among: int = 1
+    ) -> None:
         self.line.remove(ticket)
-        ticket.attempt = attempt = Attempt(ticket.request, backend, policy, now, backend.load + 1, among)
+        ticket.attempt = attempt = Attempt(
+            ticket.request, backend, policy, now, backend.load + 1, among
+        )
         backend.tickets[ticket] = None
         if backend.health.on_trial:
             backend.trial = attempt

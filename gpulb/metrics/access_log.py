@@ -74,7 +74,7 @@ class AccessLog(Collector):
                 if descriptor >= 0:
                     os.close(descriptor)
                 descriptor = item
-            if self._pending.empty():
+            if isinstance(item, bytes) and self._pending.empty():
                 time.sleep(_BATCH_SECONDS)  # Waking for each line would fight for the GIL.
 
     def _write(self, descriptor: int, line: bytes) -> None:
@@ -110,6 +110,7 @@ def describe(finished: Finished) -> dict[str, object]:
         "backend": backend and backend.name,
         "attempts": len(finished.attempts),
         "stream": request and request.stream,
+        "job": request is not None and request.background,
         "prompt_tokens": usage.prompt_tokens if usage else request and request.prompt_tokens,
         "output_tokens": usage and usage.output_tokens,
         "cached_tokens": usage and usage.cached_tokens,

@@ -46,15 +46,18 @@ class TrafficCollector(Collector):
         tallies = [self.backends[backend]]
         if request and request.tenant:
             tallies.append(self.tenants[request.tenant])
+        # A job waits for minutes and gives way by design, which must not look like trouble.
+        is_live = request is None or not request.background
         for tally in tallies:
-            tally.requests[finished.route, finished.status, finished.result] += 1
+            if is_live:
+                tally.requests[finished.route, finished.status, finished.result] += 1
             if usage:
                 tally.prompt_tokens += usage.prompt_tokens
                 tally.output_tokens += usage.output_tokens
                 tally.cached_tokens += usage.cached_tokens or 0
         for attempt in finished.attempts:
             self.backends[attempt.backend].attempts[str(attempt.outcome)] += 1
-        if backend and request:
+        if backend and request and is_live:
             self.continued_streams += request.continues and len(finished.attempts) > 1
             latencies = self.pools[backend.pool]
             latencies.queue.observe(finished.queue_seconds or 0.0)

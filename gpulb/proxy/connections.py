@@ -5,6 +5,7 @@ import errno
 import os
 import socket
 import ssl
+from functools import cache
 from time import monotonic
 from urllib.parse import urlsplit
 
@@ -72,12 +73,18 @@ class Origin:
 
 def backend_tls(config: Config) -> ssl.SSLContext:
     """Trusts the system's authorities, and `backend_ca` besides. Raises OSError."""
+    if config.backend_ca is None:
+        return _system_trust()
     context = ssl.create_default_context()
-    if config.backend_ca:
-        context.load_verify_locations(config.backend_ca)
-        # Home-made authorities often lack extensions that Python 3.13 began to demand.
-        context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    context.load_verify_locations(config.backend_ca)
+    # Home-made authorities often lack extensions that Python 3.13 began to demand.
+    context.verify_flags &= ~ssl.VERIFY_X509_STRICT
     return context
+
+
+@cache  # Reading the system's authorities takes long enough to stall streams at each reload.
+def _system_trust() -> ssl.SSLContext:
+    return ssl.create_default_context()
 
 
 def is_our_own_shortage(error: OSError) -> bool:

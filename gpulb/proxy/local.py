@@ -76,7 +76,9 @@ class LocalRoutes:
             on_ollama = [model for b, model in servers if b.info.engine is Engine.OLLAMA]
             if on_ollama:
                 tag = object_or_empty(on_ollama[0].ollama_tag or b"")
-                entries.append(tag | {"name": name, "model": name})
+                is_alias = model_key(name) != model_key(on_ollama[0].name)
+                shown = name if is_alias else on_ollama[0].name
+                entries.append(tag | {"name": shown, "model": shown})
         return _json({"models": entries})
 
     def _running(self, engine: Engine) -> Iterator[Backend]:

@@ -251,7 +251,7 @@ def relay_for(leg: Leg, status: int, headers: Headers) -> Relay:
     length = int(fields[b"content-length"]) if b"content-length" in fields else None
     if status == 101:
         return TunnelRelay(leg, status, relayed, None)
-    if status >= 400:
+    if status >= 400 and call.method != b"HEAD":
         return HeldRelay(leg, status, relayed, length)
 
     is_readable = status == 200 and b"content-encoding" not in fields

@@ -64,8 +64,6 @@ def plan_continuation(call: Call, seen: bytes) -> Continuation | None:
     limit = token_limit(fields)
     at_limit = limit is not None and progress.tokens >= limit
     trimmed = progress.text[len(shown) :]
-    if trimmed and not at_limit:
-        progress.tokens -= progress.trailing_blank_tokens
     for name in (*TOKEN_LIMIT_FIELDS, "min_tokens"):
         if limit := count(fields.get(name)):
             changes[name] = max(1, limit - progress.tokens)
@@ -202,7 +200,8 @@ class ContinuedStream(CompletionStream):
     def _add_earlier_tokens(self, usage: Json) -> None:
         """The next engine counted the earlier text as prompt; the client had it as output."""
         earlier = self._plan.progress.tokens
-        prompt = max(0, (count(usage.get("prompt_tokens")) or 0) - earlier)
+        shown = earlier - (self._plan.progress.trailing_blank_tokens if self._plan.trimmed else 0)
+        prompt = max(0, (count(usage.get("prompt_tokens")) or 0) - shown)
         later = 0 if self._plan.at_limit else count(usage.get("completion_tokens")) or 0
         usage.update(prompt_tokens=prompt, completion_tokens=earlier + later)
         usage["total_tokens"] = prompt + earlier + later

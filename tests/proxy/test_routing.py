@@ -85,8 +85,9 @@ async def test_each_backend_receives_only_a_name_that_it_knows(start_daemon, sta
     for _ in names:
         await lb.chat(model="smol.gguf")
     assert [engine.calls[0].json["model"] for engine in engines] == names
-    assert [model["id"] for model in (await lb.get("/v1/models")).json["data"]] == names[2:] + [
-        "smol.gguf"
+    assert [model["id"] for model in (await lb.get("/v1/models")).json["data"]] == [
+        "org/Smol",
+        "smol.gguf",
     ]
 
 

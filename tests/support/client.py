@@ -135,7 +135,9 @@ class Balancer:
         """The sum of the matching series."""
         text = (await self.admin("GET", "/metrics")).body.decode()
         samples = (s for family in text_string_to_metric_families(text) for s in family.samples)
-        return sum(s.value for s in samples if s.name == name and labels.items() <= s.labels.items())
+        return sum(
+            s.value for s in samples if s.name == name and labels.items() <= s.labels.items()
+        )
 
     async def settled(self):
         """Wait until every count is back at zero."""
