@@ -125,7 +125,7 @@ class Ledger:
         batched = min((self.prefill.sent - prompt.mark) / 2, _BATCHED_TOKENS)
         if self.queueing.seen and not self.memory.reported:
             self._judge_room(attempt, prompt, batched, seconds)
-        self.queueing.observe(seconds, prompt.work, prompt.ahead)
+        self.queueing.observe(seconds, prompt, now)
         work, others = prompt.ahead + prompt.work + batched, self.context - prompt.context
         self._observe(seconds, work, _STEPS_TO_FIRST_TOKEN, others, now)
 

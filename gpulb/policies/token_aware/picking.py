@@ -8,7 +8,7 @@ from gpulb.policies.token_aware.affinity import Match
 from gpulb.policies.token_aware.ledger import Ledger
 
 TIE = 1.03
-TIE_SECONDS = 0.003
+TIE_SECONDS = 0.01
 STAY = 1.2
 # On an idle home a request pays this much more again. It falls off quickly with the load.
 QUIET_STAY = 2.0
@@ -50,7 +50,7 @@ def familiar(match: Match, ledgers: Sequence[Ledger], prices: Sequence[float]) -
     """The request's home, unless that is clearly dearer: its later turns gain by staying too."""
     for index, ledger in enumerate(ledgers):
         if ledger.cache is match.home:
-            least, quiet = min(prices), match.pull / (1 + ledger.backend.load) ** 2
+            least, quiet = min(prices), match.pull / (1 + ledger.backend.load**3 / 4)
             limit = STAY * least + quiet * (QUIET_STAY * least + QUIET_STAY_SECONDS)
             return ledger if prices[index] <= limit else None
     return None

@@ -18,6 +18,7 @@ class Prompt:
     context: float  # The tokens that its request holds while it runs.
     ahead: float = 0.0  # The work that was before it when it was sent.
     mark: float = 0.0  # All work sent to the engine, up to and including this.
+    done_at: float = math.inf  # When its own first token, or that of a later prompt, came.
 
 
 class PrefillQueue:
@@ -56,7 +57,7 @@ class PrefillQueue:
         if not awaited or awaited[0].mark > prompt.mark:
             return
         while awaited and awaited[0].mark <= prompt.mark:
-            awaited.popleft()
+            awaited.popleft().done_at = now
         self.free_at = now + (self.sent - prompt.mark) * token_seconds
         next_work = awaited[0].mark - prompt.mark if awaited else math.inf
         self.due_at = now + next_work * token_seconds

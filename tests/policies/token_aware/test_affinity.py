@@ -61,6 +61,7 @@ def test_questions_about_many_documents_follow_their_document():
 def test_a_long_prompt_sent_again_stays_but_a_greeting_moves_on():
     rig = Rig(3, jittery(0.05, 0.2))
     assert len({rig.serve(chat(("essay", 2000))) for _ in range(9)}) == 1
+    rig = Rig(3, jittery(0.05, 0.2))
     assert list(Counter(rig.serve(chat(("hi", 3))) for _ in range(9)).values()) == [3, 3, 3]
 
 
