@@ -82,12 +82,13 @@ class History:
 
 
 def hourly_costs(scheduler: Scheduler) -> dict[str, float]:
-    """By pool, without the backends that are down. One missing price makes a pool's unknown."""
+    """By pool, of the backends that seem switched on. One missing price makes it unknown."""
     prices = defaultdict(list)
     for backend in scheduler.backends:
-        if backend.state is not State.DOWN:
+        if backend.state is State.STARTING or not backend.health.unreachable:
             prices[backend.pool].append(backend.config.cost_per_hour)
-    return {pool: sum(filter(None, each)) for pool, each in prices.items() if None not in each}
+    known = {pool: each for pool, each in prices.items() if None not in each}
+    return {pool: round(sum(filter(None, each)), 6) for pool, each in known.items()}
 
 
 def _for_pools(pools: list[str], kept: dict[str, deque[_T]], most: int) -> dict[str, deque[_T]]:

@@ -3,12 +3,12 @@
 from collections import defaultdict
 from collections.abc import Iterator
 
-from gpulb.admin.words import counted
+from gpulb.admin.words import counted, duration, listed
 from gpulb.wire.jsonbody import Json
 
 ERROR, WARNING = "error", "warning"
 MOST_PROBLEMS = 20
-_NAMES_SHOWN = 3
+LONG_WAIT = 10.0  # A policy's shorter holds are routine.
 
 
 def find_problems(status: Json, failed_requests: int) -> list[Json]:
@@ -27,18 +27,23 @@ def _of_daemon(status: Json, failed_requests: int) -> Iterator[tuple[str, str]]:
     if error := status.get("config_error"):
         causes = "; ".join(error.splitlines())
         yield WARNING, f"the last reload was refused, so the old config stays: {causes}"
+    if error := (status.get("jobs") or {}).get("error"):
+        yield WARNING, f"batch jobs are held up: {error}"
     if (replicas := status.get("replicas")) and not replicas["connected"]:
         yield WARNING, f"out of touch with other replicas: {replicas.get('error') or 'connecting'}"
 
 
 def _of_pools(status: Json) -> Iterator[tuple[str, str]]:
-    serving = {backend["pool"] for backend in status["backends"] if backend["state"] == "ready"}
+    serving = {it["pool"] for it in status["backends"] if it["state"] == "ready" and it["weight"]}
     peopled = {backend["pool"] for backend in status["backends"]}
     for pool in status["pools"]:
         name, autoscale = pool["name"], pool.get("autoscale")
         if name not in serving and not _is_scaled_to_zero(pool):
             level = ERROR if (name in peopled or not serving) and not autoscale else WARNING
-            yield level, f"pool {name} has no ready backend"
+            yield level, f"pool {name} has no backend to send to"
+        if (wait := pool["longest_wait_seconds"]) >= LONG_WAIT:
+            waiting = counted(pool["queued"], "request")
+            yield WARNING, f"pool {name} has {waiting} waiting, for up to {duration(wait)}"
         if error := (autoscale or {}).get("error"):
             yield WARNING, f"pool {name} cannot scale: {error}"
         if error := (pool.get("discovery") or {}).get("error"):
@@ -56,12 +61,12 @@ def _of_backends(status: Json) -> Iterator[tuple[str, str]]:
         for trouble in _troubles(backend):
             troubled[trouble].append(backend["name"])
     for (level, words), names in troubled.items():
-        listed = ", ".join(names[:_NAMES_SHOWN])
-        more = f" and {len(names) - _NAMES_SHOWN} more" if len(names) > _NAMES_SHOWN else ""
-        yield level, f"{listed}{more} {'is' if len(names) == 1 else 'are'} {words}"
+        yield level, f"{listed(names)} {'is' if len(names) == 1 else 'are'} {words}"
 
 
 def _troubles(backend: Json) -> Iterator[tuple[str, str]]:
+    if backend["state"] == "draining":
+        return
     agent = backend.get("agent") or {}
     if backend["state"] == "down":
         yield ERROR, f"down: {backend['reason']}"

@@ -72,8 +72,8 @@ class RecentRequests:
 
     def record(self, finished: Finished) -> None:
         request, result = finished.request, finished.result
-        if request is None and result == _OK:  # Health checks, model lists and the like.
-            return
+        if request.background if request else result == _OK:
+            return  # Jobs' lines and health checks would crowd out the rest.
         attempts: _Packed = ()
         for it in finished.attempts:
             attempt = (
@@ -83,8 +83,8 @@ class RecentRequests:
                 it.started_at,
                 it.first_token_at,
                 it.load_at_start,
-                getattr(it, "candidates", 0),
-                getattr(it, "reason", None),
+                it.candidates,
+                it.reason,
                 it.events,
                 it.usage,
                 it.outcome,

@@ -80,10 +80,12 @@ def _steps(request: PastRequest) -> Iterator[tuple[float, str]]:
     for attempt, following in zip(attempts, (*attempts[1:], None), strict=False):
         yield attempt.started_at, _choice(attempt)
         if attempt.first_token_at is not None:
-            yield attempt.first_token_at, f"The first token came from {attempt.backend}."
+            yield attempt.first_token_at, f"{attempt.backend} sent its first token."
         if attempt.outcome in _SETBACKS:
             setback = _SETBACKS[attempt.outcome].format(attempt.backend)
-            progress = f", after {counted(attempt.events, 'event')}" if attempt.events else ""
+            progress = (
+                f", after {counted(attempt.events, 'stream event')}" if attempt.events else ""
+            )
             # When an attempt ended is not recorded, but the next step follows at once if it can.
             yield (
                 following.started_at if following else request.ended_at,
@@ -94,10 +96,11 @@ def _steps(request: PastRequest) -> Iterator[tuple[float, str]]:
 
 def _choice(attempt: PastAttempt) -> str:
     place, others = f"{attempt.backend} (pool {attempt.pool})", attempt.load_at_start - 1
-    load = f"It had {counted(others, 'other request')}." if others > 0 else "It was idle."
+    busy = f"had {counted(others, 'other request')}" if others > 0 else "was idle"
+    load = f"That backend {busy}."
     if attempt.candidates == 1:
         return f"It went to {place}, the only backend that could take it. {load}"
-    among = f" among {attempt.candidates} backends" if attempt.candidates else ""
+    among = f" among {attempt.candidates} backends"
     reason = "" if attempt.reason is None else f": {attempt.reason}"
     return f"{attempt.policy or 'The policy'} chose {place}{among}{reason}. {load}"
 

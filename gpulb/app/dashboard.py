@@ -10,7 +10,7 @@ import orjson
 from aiohttp import web
 
 from gpulb.admin.api import OPERATOR
-from gpulb.admin.events import Event, Events
+from gpulb.admin.events import Events
 from gpulb.admin.guard import failure
 from gpulb.admin.history import STEP, History, hourly_costs
 from gpulb.admin.page import page_routes
@@ -63,11 +63,12 @@ class Dashboard(Feature):
         ]
 
     def extend_status(self, status: Json) -> None:
-        history, costs = self._history, hourly_costs(self.scheduler)
+        history, costs, waits = self._history, hourly_costs(self.scheduler), self._longest_waits()
         for pool in status["pools"]:
-            cost = costs.get(pool["name"])
             pool.update(
-                traffic=history.of_pool(pool["name"]), cost_per_hour=cost and round(cost, 4)
+                longest_wait_seconds=round(waits.get(pool["name"], 0), 3),
+                traffic=history.of_pool(pool["name"]),
+                cost_per_hour=costs.get(pool["name"]),
             )
         for entry in status["backends"]:
             backend = self.scheduler.backends.at(entry["url"])  # None while it is leaving.
@@ -80,11 +81,10 @@ class Dashboard(Feature):
         status["problems"] = find_problems(status, history.failed_lately)
 
     def hand_over(self) -> Json:
-        return {"events": [it._asdict() for it in self._events.latest()], "points": self._points()}
+        return {"events": self._events.latest(), "points": self._points()}
 
     def take_over(self, state: Json) -> None:
-        events = state.get("events", ())
-        self._events.recall(Event(it["time"], it["level"], it["text"]) for it in events)
+        self._events.recall(state.get("events", ()))
         for pool, points in state.get("points", {}).items():
             self._history.recall(pool, points)
 
@@ -98,7 +98,7 @@ class Dashboard(Feature):
         past = {
             "time": time.time(),
             "points": self._points(since),
-            "events": [event._asdict() for event in self._events.latest()],
+            "events": self._events.latest(),
             "requests": {
                 kind: [
                     summarize(it) | {"attempts": len(it.attempts)}
@@ -118,6 +118,16 @@ class Dashboard(Feature):
             f"request {request_id!r} is not among the last {MOST_REQUESTS:,} that ended here; "
             "it may still be running, or have gone through another replica",
         )
+
+    def _longest_waits(self) -> dict[str, float]:
+        now = time.monotonic()
+        waits: dict[str, float] = {}
+        for lane, entries in self.scheduler.line.lanes.items():
+            # A request that seeks a second backend may have spent its time on the first.
+            arrivals = (it.request.arrived_at for _, _, it in entries if not it.failures)
+            pool = lane.route.pool
+            waits[pool] = max(waits.get(pool, 0), now - min(arrivals, default=now))
+        return waits
 
     def _points(self, since: float = 0) -> Json:
         return {

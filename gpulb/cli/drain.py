@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 from gpulb.admin.words import counted
 from gpulb.cli.admin_client import AdminClient, add_admin_argument
-from gpulb.cli.errors import CommandError
+from gpulb.cli.errors import CommandError, UsageError
 
 _POLL_INTERVAL = 0.25
 _REPLICA_LAG = 1.0  # Another replica may send a last request before it hears of the drain.
@@ -24,6 +24,8 @@ def add_backend_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def act_on(admin: AdminClient, name: str, action: str) -> Any:
+    if not name:
+        raise UsageError("NAME is empty")
     return admin.call("POST", f"/api/backends/{quote(name, '', errors='replace')}/{action}")
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from rich.text import Text
 
+from gpulb.admin.words import listed
 from gpulb.cli.table import UNKNOWN, Column, lay_out, styled
 from gpulb.core.backend import Backend
 from gpulb.core.config import Config
@@ -79,9 +80,7 @@ def _models(backend: Backend) -> str:
     found = backend.info.models
     if not found:
         return "it lists no models"
-    words = ", ".join(map(_model, found[:_MODELS_SHOWN]))
-    if len(found) > _MODELS_SHOWN:
-        words += f" and {len(found) - _MODELS_SHOWN} more"
+    words = listed(list(map(_model, found)), _MODELS_SHOWN)
     keys = {model_key(model.name) for model in found}
     if missing := [name for name in backend.config.models if model_key(name) not in keys]:
         words += f"; but not {', '.join(missing)}, which the config lists"

@@ -40,13 +40,14 @@ def _verdict(status: Json) -> Iterator[Text]:
 def _pool_columns(status: Json) -> list[Column]:
     pools = status["pools"]
     members = [[b for b in status["backends"] if b["pool"] == pool["name"]] for pool in pools]
+    scaled = [pool if pool.get("autoscale") else None for pool in pools]
     traffic = [pool.get("traffic") for pool in pools]
     ready = [f"{sum(b['state'] == 'ready' for b in group)}/{len(group)}" for group in members]
     return [
         Column("POOL", [pool["name"] for pool in pools]),
         Column("POLICY", [pool["policy"] for pool in pools], spare=6),
         Column("READY", ready, is_number=True),
-        _numbers("DESIRED", pools, "desired_backends", spare=2),
+        _numbers("DESIRED", scaled, "desired_backends", spare=2),
         _numbers("QUEUED", pools, "queued"),
         _numbers("REQ/S", traffic, "requests_per_second"),
         _numbers("OUT-TOK/S", traffic, "output_tokens_per_second", spare=1),

@@ -12,20 +12,30 @@ const KINDS = [
 export function eventList({ past: { events } }) {
   if (!events.length) return empty("Nothing has happened yet.");
   const item = ({ time, level, text }) =>
-    h("li", h("time", when(time * 1e3)), h("i.dot", { class: level, title: level }), h("span", text));
+    h(
+      "li",
+      h("time", when(time * 1e3)),
+      h("i.dot", { class: level, title: level }),
+      h("span", text),
+    );
   return h("ol.feed", events.map(item));
 }
 
 export const requestChoices = ({ kind }, actions) => choices(KINDS, kind, actions.showKind);
 
 export function requestList({ requests, kind }, actions) {
-  if (!requests[kind].length) return empty(kind === "latest" ? "None has ended yet." : "None lately.");
+  if (!requests[kind].length)
+    return empty(kind === "latest" ? "None has ended yet." : "None lately.");
   const item = (request) =>
     h(
       "li",
-      h("time", when(request.time)),
+      h("time", when(Date.parse(request.time) + request.duration_seconds * 1e3)),
       h("i.dot", { class: tone(request) }),
-      h("button.link.id", { onclick: () => actions.explain(request.id), title: request.id }, request.id),
+      h(
+        "button.link.id",
+        { onclick: () => actions.explain(request.id), title: request.id },
+        request.id,
+      ),
       h("span.clip", request.backend ?? UNKNOWN),
       h("span.muted.end", outcome(request)),
     );

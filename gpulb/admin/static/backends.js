@@ -4,14 +4,18 @@ import { h } from "./dom.js";
 import { UNKNOWN, amount, celsius, counted, gibibytes, percent, price, whole } from "./format.js";
 import { STATES, choices, dotted, empty, facts, gauge, stateBadge, table } from "./parts.js";
 
-const FIRST_ROWS = 20;
+const FIRST_ROWS = 16;
 const NEARLY_FULL = 0.9;
 
 export function stateChoices({ status, state: chosen }, actions) {
   const count = (state) => status.backends.filter((backend) => backend.state === state).length;
   const present = STATES.filter((state) => count(state) || state === chosen).reverse();
   const options = present.map((state) => [state, [state, h("b", count(state))]]);
-  return choices([["", ["all", h("b", status.backends.length)]], ...options], chosen, actions.showState);
+  return choices(
+    [["", ["all", h("b", status.backends.length)]], ...options],
+    chosen,
+    actions.showState,
+  );
 }
 
 export function backendTable({ status, state, filter, showAll }, actions) {
@@ -24,14 +28,22 @@ export function backendTable({ status, state, filter, showAll }, actions) {
   return [
     table(columns(status, actions), rows, (backend) => backend.url),
     matching.length > FIRST_ROWS &&
-      h("button.more", { onclick: actions.toggleAll }, showAll ? "Show fewer" : `Show all ${matching.length}`),
+      h(
+        "button.more",
+        { onclick: actions.toggleAll },
+        showAll ? "Show fewer" : `Show all ${matching.length}`,
+      ),
   ];
 }
 
 export function backendSheet(backend, actions) {
   const { engine_load: load, agent } = backend;
   return [
-    h("p.spread", h("span", stateBadge(backend.state), " ", remarks(backend)), drainButton(backend, actions)),
+    h(
+      "p.spread",
+      h("span", stateBadge(backend.state), " ", remarks(backend)),
+      drainButton(backend, actions),
+    ),
     facts(
       ["URL", backend.url],
       ["Pool", backend.pool],
@@ -39,13 +51,33 @@ export function backendSheet(backend, actions) {
       ["Models", backend.models.join(", ")],
       ["Labels", labels(backend).join(", ")],
       ["Weight", dotted(amount(backend.effective_weight), lowered(backend))],
-      ["In flight", dotted(whole(backend.in_flight), backend.max_concurrency && `at most ${backend.max_concurrency}`)],
+      [
+        "In flight",
+        dotted(
+          whole(backend.in_flight),
+          backend.max_concurrency && `at most ${backend.max_concurrency}`,
+        ),
+      ],
       ["Engine's count", load && `${whole(load.running)} running, ${whole(load.waiting)} waiting`],
       ["From elsewhere", load?.outside_requests > 0 && counted(load.outside_requests, "request")],
-      ["KV cache", load?.kv_used != null && dotted(percent(load.kv_used), load.kv_capacity && `room for ${amount(load.kv_capacity)} tokens`)],
-      ["Learned speed", backend.decode_tokens_per_second && `${speeds(backend)} tokens a second (prefill / decode)`],
+      [
+        "KV cache",
+        load?.kv_used != null &&
+          dotted(
+            percent(load.kv_used),
+            load.kv_capacity && `room for ${amount(load.kv_capacity)} tokens`,
+          ),
+      ],
+      [
+        "Learned speed",
+        backend.decode_tokens_per_second && `${speeds(backend)} tokens a second (prefill / decode)`,
+      ],
       ["Cost", backend.cost_per_hour != null && `${price(backend.cost_per_hour)} an hour`],
-      ["Agent", agent && dotted(`reported ${Math.round(agent.last_report_seconds)} s ago`, agent.instance_id)],
+      [
+        "Agent",
+        agent &&
+          dotted(`reported ${Math.round(agent.last_report_seconds)} s ago`, agent.instance_id),
+      ],
     ),
     backend.gpus.map(gpuFacts),
   ];
@@ -78,7 +110,7 @@ function columns({ backends, pools }, actions) {
       cell: (b) => gauge(b.in_flight / (b.max_concurrency ?? busiest), whole(b.in_flight)),
     },
     {
-      title: "Tokens/s",
+      title: "Tokens/s, 1 min",
       hint: "Output tokens a second, over the last minute",
       class: "number",
       cell: (b) => amount(b.traffic?.output_tokens_per_second),
@@ -86,7 +118,7 @@ function columns({ backends, pools }, actions) {
     any((b) => b.decode_tokens_per_second) && {
       title: "Prefill / decode",
       hint: "Its learned speed, in tokens a second",
-      class: "number",
+      class: "number double",
       cell: speeds,
     },
     any(kv) && {
@@ -121,9 +153,15 @@ function highest(backend, read) {
 
 function drainButton(backend, actions) {
   if (!backend.traffic) return null; // It has been removed, and is finishing its requests.
-  const [action, label] = backend.drained ? ["undrain", "Undrain"] : ["drain", "Drain"];
+  const isLeftByAgent = backend.state === "draining" && backend.agent?.silent;
+  const [action, label] =
+    backend.drained || isLeftByAgent ? ["undrain", "Undrain"] : ["drain", "Drain"];
   const onclick = () => actions.command(backend, action);
-  return h("button.plain", { onclick, class: action, "aria-label": `${label} ${backend.name}` }, label);
+  return h(
+    "button.plain",
+    { onclick, class: action, "aria-label": `${label} ${backend.name}` },
+    label,
+  );
 }
 
 function gpuFacts(gpu) {
@@ -134,7 +172,10 @@ function gpuFacts(gpu) {
       ["Fault", gpu.fault],
       ["UUID", gpu.uuid],
       ["Busy", gpu.utilization != null && percent(gpu.utilization)],
-      ["Memory", gpu.memory_total && `${gibibytes(gpu.memory_used)} of ${gibibytes(gpu.memory_total)} GiB`],
+      [
+        "Memory",
+        gpu.memory_total && `${gibibytes(gpu.memory_used)} of ${gibibytes(gpu.memory_total)} GiB`,
+      ],
       ["Temperature", gpu.temperature != null && celsius(gpu.temperature)],
       ["Power", gpu.power != null && `${whole(gpu.power)} of ${whole(gpu.power_limit)} W`],
       ["Slowed by", gpu.throttles?.join(", ")],
@@ -150,6 +191,7 @@ function remarks(backend) {
   return dotted(
     reason,
     state === "draining" && !inFlight && "empty",
+    backend.weight === 0 && "weight 0, so no new requests",
     lowered(backend) && `weight ${lowered(backend)}`,
     agent?.silent ? "agent silent" : agent?.problem,
   );

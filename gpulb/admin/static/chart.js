@@ -8,15 +8,20 @@ const HEADROOM = 1.12;
 export const LONGEST_GAP = 12; // Seconds. Across a longer one, a line would invent readings.
 
 /** `keys` names the lines. The first is filled; the others are drawn faintly behind it. */
-export function chart({ points, keys, span: [start, end], top, cursor, onCursor }) {
+export function chart({ points, keys, span: [start, end], lowestTop = 0, cursor, onCursor }) {
   const highest = Math.max(...points.flatMap((point) => keys.map((key) => point[key] ?? 0)), 0);
-  const ceiling = HEADROOM * (top ?? (highest || 1));
+  const ceiling = HEADROOM * (Math.max(highest, lowestTop) || 1);
   const x = (time) => (((time - start) / (end - start)) * WIDTH).toFixed(1);
   const y = (value) => (HEIGHT - (value / ceiling) * HEIGHT).toFixed(1);
   const trace = (run, key) => run.map((point) => `${x(point.time)} ${y(point[key])}`).join("L");
-  const line = (key) => runs(points, key).map((run) => `M${trace(run, key)}h0`).join("");
+  const line = (key) =>
+    runs(points, key)
+      .map((run) => `M${trace(run, key)}h0`)
+      .join("");
   const area = (key) =>
-    runs(points, key).map((run) => `M${trace(run, key)}V${HEIGHT}H${x(run[0].time)}Z`).join("");
+    runs(points, key)
+      .map((run) => `M${trace(run, key)}V${HEIGHT}H${x(run[0].time)}Z`)
+      .join("");
 
   function follow(event) {
     const box = event.currentTarget.getBoundingClientRect();

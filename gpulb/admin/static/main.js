@@ -111,7 +111,10 @@ let latestRefresh = 0;
 
 async function refresh() {
   const serial = ++latestRefresh;
-  const since = Math.max(0, ...[...model.points.values()].map((points) => points.at(-1)?.time ?? 0));
+  const since = Math.max(
+    0,
+    ...[...model.points.values()].map((points) => points.at(-1)?.time ?? 0),
+  );
   let status, past;
   try {
     [status, past] = await Promise.all([call("api/status"), call(`dashboard/past?since=${since}`)]);
@@ -130,7 +133,10 @@ async function refresh() {
 
 function merged({ points, time }) {
   const isRecent = (point) => point.time > time - CHART_SECONDS && point.time <= time + 1;
-  const extend = ([pool, news]) => [pool, [...(model.points.get(pool) ?? []), ...news].filter(isRecent)];
+  const extend = ([pool, news]) => [
+    pool,
+    [...(model.points.get(pool) ?? []), ...news].filter(isRecent),
+  ];
   return new Map(Object.entries(points).map(extend));
 }
 

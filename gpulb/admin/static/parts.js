@@ -18,7 +18,11 @@ export function gauge(ratio, label, tone) {
 /** Buttons of which one is pressed. Each option is [value, label]. */
 export function choices(options, chosen, choose) {
   return options.map(([value, label]) =>
-    h("button", { key: value, "aria-pressed": value === chosen, onclick: () => choose(value) }, label),
+    h(
+      "button",
+      { key: value, "aria-pressed": value === chosen, onclick: () => choose(value) },
+      label,
+    ),
   );
 }
 
@@ -30,12 +34,18 @@ export function table(columns, rows, keyOf) {
   return h(
     "table",
     h("thead", h("tr", columns.map(heading))),
-    h("tbody", rows.map((row) => h("tr", { key: keyOf(row) }, columns.map(cell(row))))),
+    h(
+      "tbody",
+      rows.map((row) => h("tr", { key: keyOf(row) }, columns.map(cell(row)))),
+    ),
   );
 }
 
 /** Each fact is [term, value]. Those without a value are left out. */
 export function facts(...pairs) {
   const stated = pairs.filter(([, value]) => value || value === 0);
-  return h("dl.facts", stated.map(([term, value]) => [h("dt", term), h("dd", value)]));
+  return h(
+    "dl.facts",
+    stated.map(([term, value]) => [h("dt", term), h("dd", value)]),
+  );
 }

@@ -20,7 +20,9 @@ const TILES = [
     title: "Queue",
     keys: ["queued"],
     form: whole,
-    note: (now) => (now.job_backlog ? `${amount(now.job_backlog)} more in jobs` : "waiting in gpulb"),
+    lowestTop: 10, // A request or two is no peak.
+    note: (now) =>
+      now.job_backlog ? `${amount(now.job_backlog)} more in jobs` : "waiting in gpulb",
   },
   {
     title: "First token",
@@ -40,7 +42,7 @@ const TILES = [
     title: "Cache hits",
     keys: ["cache_hit_ratio"],
     form: percent,
-    top: 1,
+    lowestTop: 1,
     note: (now) => (now.cache_hit_ratio == null ? "none reported lately" : "of prompt tokens"),
   },
   {
@@ -57,11 +59,15 @@ export function poolCards({ status, points, cursor }, actions) {
     const members = status.backends.filter((backend) => backend.pool === pool.name);
     const past = points.get(pool.name) ?? [];
     const span = spanOf(past);
-    const pointed = cursor && past.findLast((it) => it.time <= cursor && cursor - it.time < LONGEST_GAP);
+    const pointed =
+      cursor && past.findLast((it) => it.time <= cursor && cursor - it.time < LONGEST_GAP);
     const in_flight = members.reduce((sum, backend) => sum + backend.in_flight, 0);
     const figures = pointed || { ...pool, ...pool.traffic, in_flight };
     const plot = { points: past, span, cursor: pointed?.time, onCursor: actions.point };
-    const cells = h("div.cells", members.map((backend) => cell(backend, actions)));
+    const cells = h(
+      "div.cells",
+      members.map((backend) => cell(backend, actions)),
+    );
     const isSmall = members.length <= MOST_CELLS_INLINE;
     return h(
       "section.card.pool",
@@ -74,20 +80,28 @@ export function poolCards({ status, points, cursor }, actions) {
         h("span.faint.push", pointed ? `at ${clock(pointed.time * 1e3)}` : caption(span)),
       ),
       !isSmall && cells,
-      h("div.tiles", TILES.map((it) => tile(it, figures, plot))),
+      h(
+        "div.tiles",
+        TILES.map((it) => tile(it, figures, plot)),
+      ),
     );
   });
 }
 
-function tile({ title, keys, form, unit, note, top }, figures, plot) {
+function tile({ title, keys, form, unit, note, lowestTop }, figures, plot) {
   const value = figures[keys[0]];
   const [number, ownUnit] = form(value).split(" ");
   return h(
     "div.tile",
     h("h3", title),
-    h("p.figure", { class: value == null && "faint" }, number, value != null && h("small", ownUnit ?? unit)),
+    h(
+      "p.figure",
+      { class: value == null && "faint" },
+      number,
+      value != null && h("small", ownUnit ?? unit),
+    ),
     h("p.note", note(figures)),
-    chart({ ...plot, keys, top }),
+    chart({ ...plot, keys, lowestTop }),
   );
 }
 
@@ -101,10 +115,14 @@ function summary({ policy, autoscale, discovery, desired_backends: desired }, me
   const ready = members.filter((backend) => backend.state === "ready").length;
   return dotted(
     `${ready} of ${members.length} ready`,
-    desired != null && `wants ${desired}${autoscale ? ` (${autoscale.min} to ${autoscale.max})` : ""}`,
+    autoscale && `wants ${desired} (${bounds(autoscale)})`,
     policy,
     discovery && `found by ${discovery.source}`,
   );
+}
+
+function bounds({ min, max }) {
+  return max == null ? `at least ${min}` : `${min} to ${max}`;
 }
 
 function spanOf(points) {
@@ -113,5 +131,5 @@ function spanOf(points) {
 }
 
 function caption([start, end]) {
-  return `figures: 1 minute · charts: ${counted(Math.round((end - start) / 60), "minute")}`;
+  return `charts span ${counted(Math.round((end - start) / 60), "minute")}`;
 }

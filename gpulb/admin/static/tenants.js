@@ -11,14 +11,19 @@ const COLUMNS = [
   { title: "Open", cell: (t) => against(t.open_requests, t.limits.max_concurrency) },
   {
     title: "Requests a minute",
-    cell: ({ last_minute: use, limits }) => against(use.requests - use.limited, limits.requests_per_minute),
+    cell: ({ last_minute: use, limits }) =>
+      against(use.requests - use.limited, limits.requests_per_minute),
   },
-  { title: "Tokens a minute", cell: (t) => against(t.last_minute.tokens, t.limits.tokens_per_minute) },
+  {
+    title: "Tokens a minute",
+    cell: (t) => against(t.last_minute.tokens, t.limits.tokens_per_minute),
+  },
   {
     title: "Over limit",
     hint: "Requests that got 429 in the last minute",
     class: "number",
-    cell: ({ last_minute: { limited } }) => h("span", { class: limited > 0 && "warning toned" }, whole(limited)),
+    cell: ({ last_minute: { limited } }) =>
+      h("span", { class: limited > 0 && "warning toned" }, whole(limited)),
   },
   { title: "All requests", class: "number", cell: (t) => amount(t.total.requests) },
   { title: "All prompt tokens", class: "number", cell: (t) => amount(t.total.prompt_tokens) },
@@ -30,7 +35,10 @@ export function tenantCard({ status: { tenants } }) {
   return h(
     "section.card",
     h("header", h("h2", "Tenants"), h("span.faint.push", "totals since this process started")),
-    h("div.scroll", table(COLUMNS, tenants, (tenant) => tenant.name)),
+    h(
+      "div.scroll",
+      table(COLUMNS, tenants, (tenant) => tenant.name),
+    ),
   );
 }
 

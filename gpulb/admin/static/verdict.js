@@ -22,7 +22,12 @@ export function pageTitle({ status, outage }) {
 }
 
 function banner(tone, title, detail, list) {
-  const headline = h("p", h("i.dot"), h("strong", title), h("span.muted", { "aria-live": "off" }, detail));
+  const headline = h(
+    "p",
+    h("i.dot"),
+    h("strong", title),
+    h("span.muted", { "aria-live": "off" }, detail),
+  );
   return h("div.verdict", { class: tone }, headline, list);
 }
 

@@ -1,0 +1,227 @@
+"""The dashboard in headless Chromium, in front of the real daemon."""
+
+import hashlib
+import re
+from contextlib import AsyncExitStack
+
+import pytest
+from playwright.async_api import async_playwright, expect
+
+from tests.real import programs
+from tests.support.client import until
+from tests.support.engine import replies
+
+expect.set_options(timeout=30_000)
+
+MARKUP = "<img src=x onerror=alert(1)> & a/b?c#d%20"
+
+
+@pytest.fixture
+async def browser():
+    async with async_playwright() as playwright:
+        chromium = await playwright.chromium.launch(executable_path=programs.debian("chromium"))
+        yield chromium
+        await chromium.close()
+
+
+@pytest.fixture
+async def visit(browser):
+    """Opens the page. A script error, a breach of its policy or an outside request fails."""
+    complaints = []
+    async with AsyncExitStack() as stack:
+
+        async def open_page(url, **options):
+            page = await browser.new_page(**options)
+            stack.push_async_callback(page.close)
+            home = url.rpartition("@")[2].removeprefix("http://")
+            page.on("pageerror", lambda error: complaints.append(str(error)))
+            page.on("request", lambda it: home in it.url or complaints.append(it.url))
+            page.on("console", lambda it: "Policy" in it.text and complaints.append(it.text))
+            await page.goto(url)
+            await expect(page.locator("#fleet")).to_be_visible()
+            return page
+
+        yield open_page
+    assert not complaints
+
+
+def named(engines, *names, **settings):
+    return [
+        {"url": it.url, "name": name, **settings} for it, name in zip(engines, names, strict=True)
+    ]
+
+
+def row(page, name):
+    return page.locator("#backends tr").filter(has=page.get_by_text(name, exact=True))
+
+
+def tile(page, title):
+    return page.locator(".tile").filter(has=page.get_by_role("heading", name=title))
+
+
+async def test_it_follows_traffic_and_a_failure_without_a_reload(start_daemon, start_engine, visit):
+    engines = [await start_engine(), await start_engine()]
+    key = "sha256:" + hashlib.sha256(b"k").hexdigest()
+    lb = await start_daemon(
+        backends=named(engines, "a", "b", cost_per_hour=1.5),
+        tenants=[{"name": "search", "keys": [key], "requests_per_minute": 600}],
+    )
+    page = await visit(lb.admin_url)
+    await expect(page.locator("#verdict")).to_contain_text("All is well")
+    await expect(tile(page, "First token")).to_contain_text("no streams lately")
+
+    for _ in range(3):
+        await lb.chat({"Authorization": "Bearer k"}, stream=True)
+    await expect(page.locator("#tenants")).to_contain_text("3 of 600")
+    await expect(tile(page, "First token")).to_contain_text("p95")
+    await expect(tile(page, "Cost")).to_contain_text("3.00 an hour")
+    await expect(page.locator("#requests li")).to_have_count(3)
+    await tile(page, "Requests").locator("svg").hover(position={"x": 1, "y": 1})
+    assert "NaN" not in await page.content()
+
+    await engines[1].kill()
+    await expect(page.locator("#verdict")).to_contain_text("b is down: cannot connect")
+    await expect(page.locator("#events")).to_contain_text("b is down")
+    await expect(page).to_have_title("(1) gpulb")
+
+
+async def test_its_buttons_drain_and_undrain(start_daemon, start_engine, visit):
+    engines = [await start_engine(), await start_engine()]
+    lb = await start_daemon(backends=named(engines, "a", "b"))
+    first, last = map(lb.backend, engines)
+    page = await visit(lb.admin_url)
+
+    await page.get_by_role("button", name="Drain a", exact=True).click()
+    await expect(row(page, "a")).to_contain_text("drained by an operator · empty")
+    assert first.state == "draining"
+
+    questions = []
+    page.once("dialog", lambda it: questions.append(it.message) or it.dismiss())
+    await page.get_by_role("button", name="Drain b", exact=True).click()
+    assert questions == ["b is the last ready backend of pool default. Drain it?"]
+
+    await page.get_by_role("button", name="Undrain a").click()
+    await expect(row(page, "a")).to_contain_text("ready")
+    assert (first.state, last.state) == ("ready", "ready")
+    await expect(page.get_by_role("button", name="Drain a", exact=True)).to_be_focused()
+
+
+async def test_names_stay_text(start_daemon, start_engine, visit):
+    engines = [await start_engine(models=[MARKUP]) for _ in range(2)]
+    lb = await start_daemon(
+        backends=named(engines, MARKUP, "other", pool=MARKUP, labels={MARKUP: MARKUP}),
+        tenants=[{"name": MARKUP, "keys": ["sha256:" + "0" * 64]}],
+    )
+    page = await visit(lb.admin_url)
+    await page.get_by_role("button", name=MARKUP, exact=True).click()
+    await page.locator("#sheet").get_by_role("button", name="Drain").click()
+    await expect(page.locator("#events")).to_contain_text(f"{MARKUP} is draining")
+    for part in ("#pools", "#backends", "#tenants", "#sheet"):
+        await expect(page.locator(part)).to_contain_text(MARKUP)
+    await expect(page.locator("main img, dialog img")).to_have_count(0)
+
+
+async def test_it_says_why_a_request_went_where_it_did(start_daemon, start_engine, visit):
+    engines = [await start_engine(replies({}, 503)), await start_engine()]
+    lb = await start_daemon(backends=named(engines, "full", "free"), policy="round_robin")
+    while not engines[0].calls:
+        request_id = (await lb.chat()).headers["x-request-id"]
+    page = await visit(lb.admin_url)
+    sheet, search = page.locator("#sheet"), page.get_by_label("Request id")
+
+    await search.fill(f" {request_id} ")
+    await search.press("Enter")
+    await expect(sheet).to_contain_text("round_robin chose full (pool default) among 2 backends")
+    await expect(sheet).to_contain_text("It went to free")
+    await page.keyboard.press("Escape")
+
+    await page.get_by_role("button", name="failed or retried").click()
+    await page.get_by_role("button", name=request_id).click()
+    await expect(sheet).to_contain_text("overloaded")
+    await sheet.get_by_role("button", name="Close").click()
+
+    await search.fill("no/such id")
+    await search.press("Enter")
+    await expect(sheet).to_contain_text("'no/such id' is not among the last 10,000")
+
+
+async def test_a_browser_gives_the_token_as_a_password(start_daemon, start_engine, visit):
+    engines = [await start_engine(), await start_engine()]
+    admin = {"listen": "127.0.0.1:0", "token": "a-long-admin-token"}
+    lb = await start_daemon(backends=named(engines, "a", "b"), admin=admin)
+    assert (await lb.admin("GET", "/")).status == 401
+    page = await visit(lb.admin_url.replace("://", "://anyone:a-long-admin-token@"))
+    await page.get_by_role("button", name="Drain a").click()
+    await until(lambda: lb.backend(engines[0]).state == "draining")
+
+
+async def test_another_sites_page_can_neither_act_nor_read(lb, engine, start_engine, browser):
+    site = await start_engine(replies(b"<!doctype html><body>", content_type="text/html"))
+    page = await browser.new_page()
+    await page.goto(site.url)
+    drain = f"{lb.admin_url}/api/backends/{engine.name}/drain"
+
+    blind_post = "url => fetch(url, {method: 'POST', mode: 'no-cors'}).then(it => it.type)"
+    assert await page.evaluate(blind_post, drain) == "opaque"  # So it was sent, and answered.
+    read = "url => fetch(url).then(() => 'read', () => 'refused')"
+    assert await page.evaluate(read, f"{lb.admin_url}/api/status") == "refused"
+
+    async with page.expect_console_message(lambda it: "frame-ancestors" in it.text):
+        await page.set_content(f'<iframe src="{lb.admin_url}/"></iframe>')
+
+    await page.set_content(f'<form method="post" action="{drain}"><button>Go</button></form>')
+    async with page.expect_response(drain) as answer:
+        await page.get_by_role("button").click()
+    assert (await answer.value).status == 403
+    assert lb.backend(engine).state == "ready"
+
+
+async def test_it_says_when_it_is_out_of_touch(lb, visit):
+    page = await visit(lb.admin_url)
+    await page.context.set_offline(True)
+    await expect(page.locator("#verdict")).to_contain_text("Out of touch with gpulb")
+    await page.context.set_offline(False)
+    await expect(page.locator("#verdict")).to_contain_text("All is well")
+
+
+@pytest.mark.parametrize(("width", "scheme"), [(1280, "light"), (800, "dark"), (360, "dark")])
+async def test_it_is_usable_with_500_backends(start_daemon, engine, visit, tmp_path, width, scheme):
+    names = [f"gpu-{number}" for number in range(500)]
+    for name in names:
+        engine.pages[f"/{name}/v1/models"] = engine.pages["/v1/models"]
+    for name in names[7::100]:
+        engine.pages[f"/{name}/health"] = replies({}, 500)
+    backends = [{"url": f"{engine.url}/{name}", "name": name} for name in reversed(names)]
+    lb = await start_daemon(backends=backends)
+    page = await visit(lb.admin_url, viewport={"width": width, "height": 800}, color_scheme=scheme)
+    rows = page.locator("#backends .subject button")
+
+    await expect(page.locator("#verdict")).to_contain_text("495 of 500 backends ready")
+    await expect(page.locator("#verdict li")).to_have_count(1)
+    await expect(rows).to_have_text(names[:16])
+    await page.screenshot(path=tmp_path / "page.png", full_page=True)
+    assert await page.evaluate("document.documentElement.scrollWidth") == width
+
+    await page.get_by_role("button", name="Show all 500").click()
+    await expect(rows).to_have_count(500)
+    await page.locator("#states").get_by_role("button", name="down").click()
+    await expect(rows).to_have_text(names[7::100])
+    await page.get_by_label("Filter backends").fill("GPU-30")
+    await expect(rows).to_have_text(["gpu-307"])
+
+
+async def test_it_shows_scaling_discovery_and_jobs(start_daemon, engine, visit, tmp_path):
+    (tmp_path / "engines").write_text(f"{engine.url}\n")
+    pools = {
+        "default": {"discovery": {"file": tmp_path / "engines"}, "autoscale": {"min": 1}},
+        "spare": {"autoscale": {"min": 0, "max": 4}},
+    }
+    lb = await start_daemon(pools=pools, jobs={"dir": tmp_path / "jobs"})
+    page = await visit(lb.admin_url)
+    await expect(page.locator(".pool > header .muted")).to_have_text(
+        [
+            re.compile(r"1 of 1 ready · wants 1 \(at least 1\) · token_aware · found by file"),
+            "0 of 0 ready · wants 0 (0 to 4) · token_aware",
+        ]
+    )
+    await expect(page.locator("#verdict")).to_contain_text("All is well")
