@@ -66,14 +66,19 @@ def _rows_under(header: list[str], body: str, above: int, delimiter: str) -> Ite
         for raw in reader:
             cells, line = [cell.strip() for cell in raw], above + reader.line_num
             values: dict[str, object] = dict(zip(header, cells, strict=False))
-            repeats_header = _plain(str(values.get("time"))) == "time"
-            if not any(cells) or cells[0].startswith("#") or repeats_header:
+            if _is_decoration(cells):
                 continue
             if any(cells[len(header) :]):
                 raise TraceError(f"has {len(cells)} columns, but the header {len(header)}", line)
             yield Row(line, values, from_json=False)
     except csv.Error as error:
         raise TraceError(f"is not valid CSV: {error}", above + reader.line_num) from None
+
+
+def _is_decoration(cells: list[str]) -> bool:
+    """A blank row, the header again, a row of units or totals, or a comment."""
+    has_number = any(re.search(r"\d", cell) for cell in cells)
+    return not has_number or cells[0].lower().startswith(("#", "total", "sum"))
 
 
 def _json_rows(text: str) -> Iterator[Row]:
@@ -102,7 +107,8 @@ def _object_at(text: str, start: int, line: int) -> tuple[dict[str, object], int
         record, end = json.JSONDecoder().raw_decode(text, start)
     except (ValueError, RecursionError):
         # A log that is still being written ends in half a line.
-        if '"input_length"' in text[start:end] and text[end:].strip():
+        broken = text[start:end].rstrip()
+        if '"input_length"' in broken and (broken.endswith("}") or text[end:].strip()):
             raise TraceError("is not valid JSON", line) from None
         return {}, end
     return record, end
