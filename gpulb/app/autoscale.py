@@ -71,9 +71,10 @@ class Autoscale(Feature):
             while await self._is_wanted.wait():
                 self._step(monotonic())
                 await asyncio.sleep(INTERVAL)
-        finally:
+        except asyncio.CancelledError:
             for driver in self._drivers.values():
                 driver.cancel()
+            raise
 
     async def retire(self) -> None:
         self._is_retired = True

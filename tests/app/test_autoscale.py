@@ -29,6 +29,7 @@ class Hook:
         self.orders, self.status, self.then = [], 200, None
 
     async def handle(self, request):
+        self.authorization = request.headers.get("Authorization")
         self.orders.append(order := await request.json())
         if self.then and self.status == 200:
             await self.then(order)
@@ -113,6 +114,16 @@ async def test_a_listed_backend_sleeps_and_is_woken_by_a_request(start_daemon, e
         assert hook.orders[: 2 * wakings] == [order(1, 0, engine), order(0, 1)] * wakings
 
 
+async def test_a_job_wakes_a_sleeping_pool(start_daemon, engine, hook, tmp_path):
+    hook.starts_and_stops(default=engine)
+    lb = await start_daemon(engine, pools={"default": hook.config()}, jobs={"dir": tmp_path / "j"})
+    await until(lambda: lb.backend(engine).health.unreachable)
+    assert (await lb.chat(headers={"Prefer": "respond-async"})).status == 202
+    await until(lambda: len(hook.orders) == 3)
+    assert hook.orders == [order(1, 0, engine), order(0, 1), order(1, 0, engine)]
+    assert len(engine.calls) == 1
+
+
 async def test_one_that_was_never_stopped_returns_on_the_next_scale_up(start_daemon, engine, hook):
     lb = await start_daemon(engine, pools={"default": hook.config()})
     await until(lambda: "away" in (lb.backend(engine).reason or ""))
@@ -136,7 +147,6 @@ async def test_a_request_wakes_only_the_pool_with_its_model(start_daemon, start_
         assert {entry["pool"] for entry in hook.orders} == {"large"}
 
 
-@pytest.mark.xfail(reason="the first pool to start makes the fleet look single-model")
 async def test_pools_that_never_ran_are_started_until_one_has_the_model(
     start_daemon, start_engine, start_agent, hook
 ):
@@ -213,8 +223,10 @@ async def test_a_webhook_that_refuses_connections_is_named(start_daemon, start_e
     lb = await start_daemon(engine, pools={"default": hook.config(min=2, webhook=closed.url)})
     error = await until(lambda: shown(lb)["autoscale"]["error"])
     assert error == "cannot connect to the webhook: Connection refused"
-    await lb.reload(pools={"default": hook.config(min=2)})
+    with_password = hook.url.replace("//", "//me:pw@")
+    await lb.reload(pools={"default": hook.config(min=2, webhook=with_password)})
     assert await until(lambda: hook.orders) == [order(1, 2)]
+    assert hook.authorization == "Basic bWU6cHc="
 
 
 async def test_a_backend_is_removed_only_once_it_is_empty(start_daemon, start_engine, hook):

@@ -46,23 +46,24 @@ class Departures:
         self._away = _with_reason(self.away_reason, drained, self._away, now)
         self._stopped = {b for b in self._away if b in self._stopped or _is_stopped(b)}
 
-    def choose(self, supply: Supply, desired: int, settled_by: float, now: float) -> Machine | None:
-        """Drain the machine that is best spared, if any can be."""
-        serving = {backend for backend in supply.serving if not backend.drains}
+    def choose(self, supply: Supply, desired: int, settled_by: float, now: float) -> list[Machine]:
+        """Drain the machines that are best spared, of those that were up by `settled_by`."""
+        serving, chosen = set(supply.serving), []
         servers = Counter(model for backend in serving for model in backend.models)
-
-        def can_go(machine: Machine) -> bool:
-            lost = [backend for backend in machine if backend in serving]
+        machines = self._machines(supply.serving if self.hosts is None else self.hosts)
+        useful = [it for it in reversed(machines) if not serving.isdisjoint(it)]  # Newest first.
+        for machine in sorted(useful, key=self._dispensability, reverse=True):
+            lost = serving.intersection(machine)
             models = Counter(model for backend in lost for model in backend.models)
-            return (
-                0 < len(lost) <= len(serving) - desired
+            if (
+                len(serving) - len(lost) >= desired
                 and all(supply.up_since[backend] <= settled_by for backend in lost)
                 and not (desired and any(servers[model] == n for model, n in models.items()))
-            )
-
-        machines = self._machines(supply.serving if self.hosts is None else self.hosts)
-        chosen = max(filter(can_go, reversed(machines)), key=self._dispensability, default=None)
-        self._drain(chosen or (), self.leaving_reason, now)
+            ):
+                serving -= lost
+                servers -= models
+                chosen.append(machine)
+                self._drain(machine, self.leaving_reason, now)
         return chosen
 
     def emptied(self, now: float) -> list[Backend]:

@@ -47,6 +47,7 @@ class PoolScaler:
         self._ordered_at = self._retry_at = now
         self._retry_in = FIRST_RETRY
         self._failure: str | None = None
+        self._failed_to_remove = False
         self._survey_failure: str | None = None
 
     @property
@@ -88,9 +89,11 @@ class PoolScaler:
             return None
         self._call_off_departures(now)
         self._begin_departures(now)
-        order = self._removal(now) or self._addition()
+        order = self._addition() or self._removal(now)
         if order is None and not self.departures.leaving:
             self.forget_failure()
+        if order and not order.remove and self._failed_to_remove:
+            self.forget_failure()  # Growing is urgent, and may well work.
         if order is None or now < self._retry_at:
             return None
         if not order.remove:
@@ -120,6 +123,7 @@ class PoolScaler:
         message = "pool %s: cannot scale from %d to %d, trying again in %g s: %s"
         log.warning(message, self.name, order.current, order.desired, self._retry_in, reason)
         self._failure, self._retry_at = reason, now + self._retry_in
+        self._failed_to_remove = bool(order.remove)
         self._retry_in = min(2 * self._retry_in, LONGEST_RETRY)
 
     def surveyed(self, hosts: Mapping[Backend, str] | None, failure: str | None) -> None:
@@ -149,7 +153,7 @@ class PoolScaler:
     def _begin_departures(self, now: float) -> None:
         if len(self.supply.serving) > self.desired:
             settled_by = now - self.limits.scale_down_after
-            while machine := self.departures.choose(self.supply, self.desired, settled_by, now):
+            for machine in self.departures.choose(self.supply, self.desired, settled_by, now):
                 self._say("draining %s, to scale down to %d", _names(machine), self.desired)
 
     def _removal(self, now: float) -> Order | None:

@@ -143,3 +143,18 @@ def test_work_that_spilled_grows_the_first_pool():
     rig.submit()
     rig.run(5)
     assert rig.orders == [("default", 0, 1, ())]
+
+
+def test_a_removal_that_keeps_failing_does_not_hold_up_growth():
+    rig = Rig(2)
+    rig.is_actor = False
+    rig.run(6 * MINUTE)
+    now = rig.clock.now
+    (removal,) = rig.autoscaler.orders(now)
+    rig.pool.failed("no", now)
+    assert rig.autoscaler.orders(now) == []
+    for backend in rig.backends:
+        rig.stop(backend)
+    rig.autoscaler.measure(now)
+    assert removal.remove
+    assert rig.autoscaler.orders(now) == [("default", 0, 1, ())]
