@@ -1,6 +1,7 @@
 import math
 import random
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from gpulb.core.backend import Backend
@@ -22,6 +23,12 @@ IMPATIENCE = 2.0  # What a held request will pay to go elsewhere, for each secon
 MOST_HOLDS = 256
 
 
+class _Hold(NamedTuple):
+    ledger: Ledger  # The backend that the request waits for,
+    candidates: Sequence[Backend]  # as the best of these.
+    until: float
+
+
 class TokenAware(Policy):
     """The backend on which a request adds the least delay, to itself and to everyone else."""
 
@@ -31,7 +38,7 @@ class TokenAware(Policy):
         self._ledgers: dict[Backend, Ledger] = {}
         self._peers: WeakValueDictionary[tuple[str, str], Peers] = WeakValueDictionary()
         self._running: dict[Attempt, tuple[Flight, Visit | None]] = {}
-        self._holds: dict[Request, tuple[Ledger, float]] = {}  # For whom, and until when.
+        self._holds: dict[Request, _Hold] = {}
         self._shortlist = Shortlist((), self._ledger)
         # From `choose`, for the `started` that follows it.
         self._quote: tuple[Match, list[Ledger], list[float]] | None = None
@@ -42,7 +49,7 @@ class TokenAware(Policy):
         self._doubted_turn = -math.inf
 
     def choose(self, request: Request, candidates: Sequence[Backend], now: float) -> Backend | None:
-        if self._holds and self._is_still_held(request, now):
+        if self._holds and self._is_still_held(request, candidates, now):
             return None
         if now >= self._doubt_at:
             self._doubt_idle_backends(now)
@@ -161,15 +168,16 @@ class TokenAware(Policy):
         if not best.backend.info.slots:  # Any slot that comes free is worth a fresh look.
             if len(self._holds) >= MOST_HOLDS:
                 self._holds.clear()
-            self._holds[request] = best, min(now + RECHECK_SECONDS, request.hold_until)
+            until = min(now + RECHECK_SECONDS, request.hold_until)
+            self._holds[request] = _Hold(best, self._shortlist.candidates, until)
         return None
 
-    def _is_still_held(self, request: Request, now: float) -> bool:
+    def _is_still_held(self, request: Request, candidates: Sequence[Backend], now: float) -> bool:
         """Every event offers the waiting requests again: too often to price them afresh."""
         hold = self._holds.get(request)
-        if hold is None:
+        if hold is None or hold.candidates is not candidates:
             return False
-        ledger, until = hold
+        ledger, _, until = hold
         self._ask_again_at = min(until, opens_at(ledger, request, now)) if now < until else now
         if self._ask_again_at <= now:
             del self._holds[request]

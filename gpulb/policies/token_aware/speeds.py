@@ -97,11 +97,14 @@ class Speeds:
         context: float,
         now: float,
     ) -> None:
+        """A span of `seconds` held this much prefill work, and `steps` at this mean context."""
         typical = self._typical
         own = self.own or self._start_from_peers(now)
         crowding = typical.context_cost * context
         prefilling, stepping = own.prefill * prefilled, own.step * steps * (1 + crowding)
         expected = prefilling + stepping
+        # Below, a is prefill and b is decode. Each takes the blame for the error in proportion
+        # to its share of the expected time, and to how little is known of it.
         a, b = prefilling / expected, stepping / expected
         drift = _DRIFT_PER_SAMPLE + _DRIFT_PER_SECOND * min(now - self._sampled_at, FORGET_AFTER)
         aa, ab, bb = self._covariance
@@ -111,7 +114,7 @@ class Speeds:
         doubt = toward_a * a + toward_b * b
         variance = doubt + _NOISE
         error = math.log((seconds + _JITTER) / (expected / weight + _JITTER))
-        if doubt < 2 * _LIKE_PEERS:
+        if doubt < 2 * _LIKE_PEERS:  # Before that, it may truly be a thousand times off.
             limit = _LARGEST_SURPRISE * math.sqrt(variance)
             error = max(-limit, min(error, limit))
             cost = typical.context_cost * (1 + _CONTEXT_RATE * error * b * _leverage(crowding))

@@ -82,6 +82,15 @@ def test_one_hung_request_does_not_close_its_backend():
     assert rig.send(unique(5000)).attempt
 
 
+def test_a_held_request_takes_an_idle_backend_as_soon_as_it_is_offered_one():
+    rig = serial_rig(2)
+    busy = rig.send(unique(50_000)).attempt.backend
+    (idle,) = set(rig.backends) - {busy}
+    request = unique(5000, prompt_tokens=5000, arrived_at=rig.now, hold_until=rig.now + 60)
+    assert rig.policy.choose(request, (busy,), rig.now) is None
+    assert rig.policy.choose(request, (idle,), rig.now) is idle
+
+
 def test_embeddings_are_never_held():
     rig = serial_rig()
     assert all(rig.send(unique(20_000, generates=False, stream=False)).attempt for _ in range(9))
