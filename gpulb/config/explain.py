@@ -51,7 +51,7 @@ def _describe(detail: ErrorDetails, schema: type[BaseModel]) -> tuple[KeyPath, s
 def unknown_key(key: KeyPath, schema: type[BaseModel]) -> str:
     known = list(keys_under(key[:-1], schema))
     typed = str(key[-1]).lower().replace("-", "_")
-    if meant := get_close_matches(typed, known, n=1, cutoff=0.7):
+    if meant := get_close_matches(typed, known, n=1, cutoff=0.65):
         return f"unknown key; did you mean {meant[0]}?"
     if homes := [".".join(path) for path in _all_keys(schema) if path[-1] == typed]:
         return f"unknown key here; did you mean {' or '.join(homes[:3])}?"

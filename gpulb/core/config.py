@@ -11,6 +11,7 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from gpulb.core.section import ConflictError, KeyPath, Section
 from gpulb.core.sections.autoscale import AutoscaleConfig
+from gpulb.core.sections.backend import BackendSettings
 from gpulb.core.sections.discovery import DiscoveryConfig
 from gpulb.core.sections.jobs import JobsConfig
 from gpulb.core.sections.replicas import ReplicasConfig
@@ -59,17 +60,10 @@ class AgentsConfig(Section):
     tls: TlsConfig | None = None
 
 
-class BackendConfig(Section):
+class BackendConfig(BackendSettings):
     url: BackendUrl
     name: Name = ""  # Filled in from the URL.
-    weight: Amount = 1
-    max_concurrency: Count | None = None
     pool: Name = DEFAULT_POOL
-    models: Annotated[tuple[Name, ...], OneOrMany] = ()
-    labels: Mapping[str, str] = {}
-    api_key: Secret | None = None
-    cost_per_hour: Amount | None = None
-    health_path: UrlPath | None = None
 
     @model_validator(mode="before")
     @classmethod
