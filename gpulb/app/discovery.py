@@ -13,7 +13,8 @@ from gpulb.app.feature import Feature, Json
 from gpulb.core.config import Config
 from gpulb.core.scheduler import Scheduler
 from gpulb.core.section import ConflictError
-from gpulb.core.sections.discovery import BackendSettings, DiscoveryConfig
+from gpulb.core.sections.backend import BackendSettings
+from gpulb.core.sections.discovery import DiscoveryConfig
 from gpulb.fleet.discovery.cluster import locate
 from gpulb.fleet.discovery.file import FileSource
 from gpulb.fleet.discovery.source import Endpoint, Source
@@ -23,6 +24,7 @@ from gpulb.metrics.discovery import DiscoveryCollector, DiscoveryState
 log = logging.getLogger(__name__)
 
 _REVIEW_INTERVAL = 1.0
+_RESTART_PAUSE = 5.0
 _ENDPOINTS = TypeAdapter(list[Endpoint])
 
 
@@ -45,17 +47,17 @@ class Discovery(Feature):
 
     def check(self, config: Config) -> None:
         for pool, discovery in _discoveries(config).items():
-            if discovery.kubernetes and not locate(discovery.kubernetes, os.environ):
-                key = ("pools", pool, "discovery", "kubernetes")
-                raise ConflictError(key, "needs api_server, since gpulb is not running in a pod")
+            try:
+                open_source(discovery)
+            except ConflictError as error:
+                raise ConflictError(("pools", pool, "discovery", *error.key), str(error)) from None
 
     def reconfigured(self) -> None:
         pools = _discoveries(self.scheduler.config)
         for pool in self._trackers.keys() - pools.keys():
             self._trackers.pop(pool).publish(())
         for pool in pools:
-            tracker = self._trackers.setdefault(pool, Tracker(self.scheduler, pool))
-            tracker.publish(tracker.endpoints.values())
+            self._trackers.setdefault(pool, Tracker(self.scheduler, pool)).reconfigured()
         self._follow_sources()
 
     async def run(self) -> None:
@@ -125,19 +127,20 @@ async def _follow(tracker: Tracker, config: DiscoveryConfig) -> None:
         except Exception as error:
             log.exception("discovery for pool %s failed, and starts again", tracker.pool)
             tracker.report(f"unexpected {type(error).__name__}; the log has more")
-        await asyncio.sleep(5)
+        await asyncio.sleep(_RESTART_PAUSE)
 
 
 def open_source(config: DiscoveryConfig) -> Source:
-    """A source's libraries are loaded only once a pool uses it."""
-    if config.file:
-        return FileSource(config.file)
+    """Raises ConflictError. A source's libraries are loaded only once a pool uses it."""
     if config.dns:
         from gpulb.fleet.discovery.dns import DnsSource
 
         return DnsSource(config.dns, config.name_server)
-    from gpulb.fleet.discovery.kubernetes import KubernetesSource
+    if config.kubernetes:
+        from gpulb.fleet.discovery.kubernetes import KubernetesSource
 
-    cluster = config.kubernetes and locate(config.kubernetes, os.environ)
-    assert config.kubernetes and cluster, "the config was checked"
-    return KubernetesSource(config.kubernetes, cluster)
+        if cluster := locate(config.kubernetes, os.environ):
+            return KubernetesSource(config.kubernetes, cluster)
+        raise ConflictError(("kubernetes",), "needs api_server, since gpulb is not in a pod")
+    assert config.file is not None
+    return FileSource(config.file)

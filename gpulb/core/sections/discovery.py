@@ -2,22 +2,16 @@
 
 import ipaddress
 import re
-from collections.abc import Mapping
 from typing import Annotated, Any, Self
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, PlainSerializer, PlainValidator, model_validator
 
 from gpulb.core.section import ConflictError, Section
+from gpulb.core.sections.backend import BackendSettings
 from gpulb.core.values import (
     Address,
-    Amount,
-    Count,
     FilePath,
-    Name,
-    OneOrMany,
-    Secret,
-    UrlPath,
     is_loopback,
     parse_address,
     parse_backend_url,
@@ -99,18 +93,6 @@ class KubernetesConfig(Section):
         if self.token_file and server.scheme == "http" and not is_loopback(server.hostname or ""):
             raise ConflictError(("api_server",), "must be https, since a token is sent to it")
         return self
-
-
-class BackendSettings(Section):
-    """What can be said of a backend without knowing which one it is."""
-
-    weight: Amount = 1
-    max_concurrency: Count | None = None
-    models: Annotated[tuple[Name, ...], OneOrMany] = ()
-    labels: Mapping[str, str] = {}
-    api_key: Secret | None = None
-    cost_per_hour: Amount | None = None
-    health_path: UrlPath | None = None
 
 
 class DiscoveryConfig(Section):

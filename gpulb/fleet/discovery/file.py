@@ -53,7 +53,7 @@ class FileSource:
             outcome.set_exception(error)
 
     def _look(self) -> Answer | None:
-        """None while a file is being written: `>` empties it first."""
+        """None while a file is being written."""
         contents = self._read()
         if self._last is None or self._last[0] != contents:
             time.sleep(SETTLING)
@@ -85,6 +85,8 @@ class FileSource:
         return contents
 
     def _parse(self, contents: Contents) -> Answer:
+        if contents.get(self._path) == b"":  # As `>` leaves it while its command runs, or fails.
+            return Listing((), f"{self._path} is empty; to list nothing, write []", is_blank=True)
         endpoints: list[Endpoint] = []
         doubt = None
         for path, content in contents.items():

@@ -56,6 +56,9 @@ def _read_yaml(text: str, lines: list[str]) -> Document:
             raise DocumentError(number, (), f"a list of backends cannot read {variable[0]}")
     if text.lstrip().startswith(("{", "[")):  # JSON may be indented with tabs; YAML may not.
         text = text.replace("\t", " ")
+    entries = [line for line in lines if line]
+    if len(entries) > 1 and all(line[0] + line[-1] == "{}" for line in entries):  # JSON Lines.
+        text = "\n".join(line and f"- {line}" for line in lines)
     return read_document(text.encode(), {})
 
 

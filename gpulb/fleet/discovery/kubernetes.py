@@ -23,6 +23,7 @@ TIMEOUT = 10.0
 WATCH_SECONDS = 30  # The server ends a watch then, so a longer silence shows a dead connection.
 FIRST_PAUSE = 0.25
 LONGEST_PAUSE = 5.0
+GATHERING = 0.1  # A rollout's events are taken together: each answer walks the whole fleet.
 LARGEST_DOCUMENT = 32 * 1024**2
 
 
@@ -73,9 +74,11 @@ class KubernetesSource:
             watch = {"watch": "1", "allowWatchBookmarks": "true", "resourceVersion": self._version}
             watch["timeoutSeconds"] = str(WATCH_SECONDS)
             async with self._get(session, watch, WATCH_SECONDS + TIMEOUT) as response:
-                async for line in _lines(response):
-                    if self._apply(_Event.model_validate_json(line)):
+                async for lines in _lines(response):
+                    changed = [self._apply(_Event.model_validate_json(line)) for line in lines]
+                    if any(changed):
                         yield
+                        await asyncio.sleep(GATHERING)
             await asyncio.sleep(began + FIRST_PAUSE - monotonic())
 
     async def _list(self, session: aiohttp.ClientSession) -> None:
@@ -156,16 +159,15 @@ async def _body(response: aiohttp.ClientResponse) -> bytes:
     return bytes(body)
 
 
-async def _lines(response: aiohttp.ClientResponse) -> AsyncIterator[bytearray]:
-    """aiohttp's own line reader refuses lines as long as a large slice."""
+async def _lines(response: aiohttp.ClientResponse) -> AsyncIterator[list[bytearray]]:
+    """All that have arrived. aiohttp's own line reader refuses lines as long as a large slice."""
     tail = bytearray()
     async for piece in response.content.iter_any():
         tail += piece
         _check_size(tail)
         if b"\n" in piece:
             *lines, tail = tail.split(b"\n")
-            for line in filter(bytearray.strip, lines):
-                yield line
+            yield [line for line in lines if line.strip()]
 
 
 def _check_size(document: bytearray) -> None:

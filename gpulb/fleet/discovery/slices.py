@@ -1,13 +1,14 @@
 """From a Service's EndpointSlices to its backends."""
 
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from typing import Annotated, Any, NamedTuple
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict
 from pydantic.alias_generators import to_camel
 
 from gpulb.core.values import Address, Name, parse_backend_url
-from gpulb.fleet.discovery.source import Endpoint, SourceError
+from gpulb.fleet.discovery.source import MOST_ENDPOINTS, Endpoint, SourceError
 
 TERMINATING = "its pod is terminating"
 NOT_READY = "its pod is not ready"
@@ -87,11 +88,15 @@ def _sightings(slices: Iterable[Slice], wanted_port: str | None) -> Iterator[_Si
         for member in each.endpoints:
             if port and port.port and member.addresses:
                 scheme = "https" if (port.app_protocol or port.name) == "https" else "http"
-                try:
-                    url = parse_backend_url(f"{scheme}://{Address(member.addresses[0], port.port)}")
-                except ValueError as error:
-                    raise SourceError(str(error)) from None
-                yield _Sighting(url, member)
+                yield _Sighting(_url(scheme, member.addresses[0], port.port), member)
+
+
+@lru_cache(maxsize=MOST_ENDPOINTS)
+def _url(scheme: str, host: str, port: int) -> str:
+    try:
+        return parse_backend_url(f"{scheme}://{Address(host, port)}")
+    except ValueError as error:
+        raise SourceError(str(error)) from None
 
 
 def _choose_port(ports: list[_Port], wanted: str | None) -> _Port | None:

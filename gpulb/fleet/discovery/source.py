@@ -20,7 +20,7 @@ class Listing(NamedTuple):
 
     endpoints: Sequence[Endpoint]
     doubt: str | None = None
-    is_blank: bool = False  # The doubt is only that a fleet scaled to zero would look the same.
+    is_blank: bool = False  # It is in doubt only for being empty, which it may rightly be.
 
 
 class SourceError(Exception):

@@ -9,7 +9,7 @@ from time import monotonic
 from gpulb.core.backend import State
 from gpulb.core.config import DEFAULT_POOL, BackendConfig
 from gpulb.core.scheduler import Scheduler
-from gpulb.core.sections.discovery import BackendSettings
+from gpulb.core.sections.backend import BackendSettings
 from gpulb.fleet.discovery.source import MOST_ENDPOINTS, Endpoint, Listing, Source, SourceError
 
 log = logging.getLogger(__name__)
@@ -29,6 +29,7 @@ class Tracker:
         self._scheduler = scheduler
         self._name = f"discovery {pool}"  # As a source and as a drainer: pools can share a backend.
         self._doubtful: Listing | None = None
+        self._configs: dict[str, BackendConfig] = {}
 
     async def follow(self, source: Source) -> None:
         self._doubtful = None
@@ -48,20 +49,24 @@ class Tracker:
         if self._doubtful:
             self._settle(self._doubtful)
 
+    def reconfigured(self) -> None:
+        self._configs = {}
+        self.publish(self.endpoints.values())
+
     def publish(self, endpoints: Iterable[Endpoint]) -> None:
-        """Make these the pool's discovered backends, with the settings now in force."""
+        """Make these the pool's discovered backends."""
         fleet, backends, now = self._scheduler.fleet, self._scheduler.backends, monotonic()
         listed = {endpoint.url: endpoint for endpoint in endpoints}
-        configs = [self._config(endpoint) for endpoint in listed.values()]
+        self._configs = {url: self._config(endpoint) for url, endpoint in listed.items()}
         drained = [backends.at(url) for url, it in self.endpoints.items() if it.drain]
         self.endpoints = listed
-        fleet.list_backends(self._name, configs, now)
+        fleet.list_backends(self._name, self._configs.values(), now)
         for backend in filter(None, drained):
             if backend.url not in listed or not listed[backend.url].drain:
                 fleet.undrain(backend, self._name, now)
         for endpoint in listed.values():
-            if endpoint.drain and (backend := backends.at(endpoint.url)):
-                fleet.drain(backend, self._name, endpoint.drain, now)
+            if endpoint.drain and (leaving := backends.at(endpoint.url)):
+                fleet.drain(leaving, self._name, endpoint.drain, now)
 
     def report(self, error: str | None) -> None:
         if error:
@@ -88,9 +93,13 @@ class Tracker:
         if wanted != self.endpoints:
             self.publish(wanted.values())
         self._doubtful = listing if listing.doubt else None
-        may_be_empty = self._scheduler.config.pool(self.pool).autoscale is not None
-        is_scaled_away = may_be_empty and listing.is_blank and not wanted
-        self.report(None if is_scaled_away else listing.doubt)
+        is_rightly_empty = listing.is_blank and not wanted and self._may_be_empty()
+        self.report(None if is_rightly_empty else listing.doubt)
+
+    def _may_be_empty(self) -> bool:
+        """A pool can scale to zero, and the last job can end. Otherwise, suspect a typo."""
+        pool = self._scheduler.config.pool(self.pool)
+        return bool(pool.autoscale or (pool.discovery and pool.discovery.file))
 
     def _wanted(self, listing: Listing) -> dict[str, Endpoint]:
         listed = (it for it in listing.endpoints if it.may_join or it.url in self.endpoints)
@@ -109,6 +118,8 @@ class Tracker:
         return backend is not None and backend.state is State.STARTING
 
     def _config(self, endpoint: Endpoint) -> BackendConfig:
+        if endpoint.url in self._configs and endpoint == self.endpoints[endpoint.url]:
+            return self._configs[endpoint.url]
         config = self._scheduler.config
         discovery = config.pool(self.pool).discovery
         shared = discovery.backend if discovery else BackendSettings()
