@@ -1,5 +1,7 @@
 import os
+import re
 import sys
+import zipfile
 
 import pytest
 import yaml
@@ -81,3 +83,16 @@ def test_it_may_read_just_the_namespaces_that_it_discovers():
 def test_a_mistake_in_the_values_is_named(values, words):
     with pytest.raises(programs.ProgramError, match=words):
         render(values)
+
+
+def test_the_files_that_the_image_copies_make_the_package(tmp_path):
+    """No container runtime is needed for this much of the Dockerfile."""
+    dockerfile = (programs.CHECKOUT / "deploy/Dockerfile").read_text()
+    kept = (programs.CHECKOUT / ".dockerignore").read_text().split()
+    for names in re.findall(r"^COPY ([^-].*) \S+$", dockerfile, re.MULTILINE):
+        for name in names.split():
+            assert f"!{name}" in kept
+            programs.run("cp", "-r", programs.CHECKOUT / name, tmp_path)
+    programs.run(sys.executable, "-m", "pip", "wheel", "--no-deps", "-w", tmp_path, tmp_path)
+    (wheel,) = tmp_path.glob("*.whl")
+    assert "gpulb/admin/static/index.html" in zipfile.ZipFile(wheel).namelist()
