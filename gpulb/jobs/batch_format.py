@@ -1,6 +1,7 @@
 """The lines of OpenAI's batch files: requests in, results out."""
 
 import codecs
+import contextlib
 import io
 import json
 from collections.abc import Iterator
@@ -67,7 +68,8 @@ def read_request(data: bytes) -> BatchRequest:
         raise bad_request("invalid_body", "`body` must be a JSON object.")
     for name in ("stream", "stream_options", "background"):  # A result is one whole reply.
         body.pop(name, None)
-    return BatchRequest(custom_id, fields.get("url"), _serialise(body))
+    is_strict = b"NaN" not in data and b"Infinity" not in data  # orjson would make them null.
+    return BatchRequest(custom_id, fields.get("url"), _serialise(body, is_strict))
 
 
 def check_name(field: str, text: str) -> None:
@@ -121,11 +123,10 @@ def _read_loosely(body: bytes) -> object:
         return {"error": {"message": text}}
 
 
-def _serialise(value: Json) -> bytes:
-    try:
-        return orjson.dumps(value)
-    except orjson.JSONEncodeError:  # Half an emoji, which engines accept, or deep nesting.
-        pass
+def _serialise(value: Json, is_strict: bool = True) -> bytes:
+    if is_strict:
+        with contextlib.suppress(orjson.JSONEncodeError):  # Half an emoji, or deep nesting.
+            return orjson.dumps(value)
     try:
         return json.dumps(value).encode()
     except RecursionError:

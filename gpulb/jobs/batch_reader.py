@@ -36,13 +36,9 @@ class BatchReader:
         try:
             return self._read_page()
         except RefusedError as error:
-            self.report(error.refusal)
+            self.problems.append(problem_of(error.refusal))
             self.is_done = True
             return []
-
-    def report(self, refusal: Refusal, number: int | None = None) -> None:
-        problem = {"code": refusal.code, "line": number, "message": refusal.message, "param": None}
-        self.problems.append(problem)
 
     def _read_page(self) -> list[Line]:
         lines, size = [], 0
@@ -50,7 +46,7 @@ class BatchReader:
             try:
                 lines.append(self._read(raw))
             except RefusedError as error:
-                self.report(error.refusal, raw.number)
+                self.problems.append(problem_of(error.refusal, raw.number))
             size += len(raw.data)
             if size >= PAGE_BYTES or len(self.problems) >= MOST_PROBLEMS:
                 break
@@ -74,3 +70,8 @@ class BatchReader:
             raise bad_request("too_many_models", f"A batch names at most {MOST_MODELS} models.")
         self.models.setdefault(line.model, raw.number)
         return line
+
+
+def problem_of(refusal: Refusal, line: int | None = None) -> Json:
+    """An entry in a failed batch's `errors`."""
+    return {"code": refusal.code, "line": line, "message": refusal.message, "param": None}

@@ -1,6 +1,6 @@
 """From a stored request to what routing makes of it."""
 
-from gpulb.core.refusal import UNKNOWN_MODEL, UNKNOWN_ROUTE, RefusedError
+from gpulb.core.refusal import UNKNOWN_ROUTE, RefusedError
 from gpulb.core.request import BYTES_PER_TOKEN
 from gpulb.core.route import Route
 from gpulb.core.tenants import ASSUMED_OUTPUT_TOKENS
@@ -48,8 +48,3 @@ def route_of(site: Site, tenant: str, path: str, model: str) -> Route | None:
     account = site.scheduler.accounts.get(tenant)
     names = (route.match.model, route.key) if route.match.model else (model,)
     return route if account is None or account.may_use(*names) else None
-
-
-def check_model(site: Site, job: Job, model: str) -> None:
-    if route_of(site, job.tenant, job.path, model) is None:
-        raise RefusedError(UNKNOWN_MODEL)

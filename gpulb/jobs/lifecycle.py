@@ -5,19 +5,20 @@ import contextlib
 import time
 from functools import partial
 
-from gpulb.core.refusal import Refusal, RefusedError
+from gpulb.core.refusal import UNKNOWN_MODEL, Refusal, RefusedError
 from gpulb.jobs import job_table, line_table
 from gpulb.jobs.batch_format import error_line
-from gpulb.jobs.batch_reader import BatchReader
-from gpulb.jobs.calls import call_of, check_model
+from gpulb.jobs.batch_reader import BatchReader, problem_of
+from gpulb.jobs.calls import call_of, route_of
 from gpulb.jobs.contents import Draft
-from gpulb.jobs.errors import STORAGE_ERRORS
+from gpulb.jobs.errors import STORAGE_ERRORS, not_found
 from gpulb.jobs.recorder import Recorder
 from gpulb.jobs.records import ENDED, File, Job, Status, unix_time
 from gpulb.jobs.runner import Runner
 from gpulb.jobs.store import Store
 from gpulb.jobs.trouble import RETRY_AFTER
 from gpulb.proxy.site import Site
+from gpulb.wire.jsonbody import Json
 
 _UNFINISHED = {
     Status.CANCELLED: Refusal(410, "batch_cancelled", "The batch was cancelled before this ran."),
@@ -70,6 +71,19 @@ class Lifecycle:
             await self._run(job_table.move, job, Status.EXPIRED)
 
     async def _validate(self, job: Job) -> None:
+        try:
+            if not (problems := await self._read_lines(job)):
+                await self._run(job_table.begin, job, self._store.config.quota_of(job.tenant))
+                return
+        except FileNotFoundError:
+            problems = [problem_of(not_found("file").refusal)]
+        except RefusedError as error:
+            problems = [problem_of(error.refusal)]
+        errors = {"object": "list", "data": problems}
+        await self._run(job_table.move, job, Status.FAILED, {"errors": errors})
+
+    async def _read_lines(self, job: Job) -> list[Json]:
+        """Put them in the database, and return what is wrong with them."""
         site = self._site
         await self._run(line_table.remove_all, job)
         with await asyncio.to_thread(self._store.contents.open, job.input_file_id) as file:
@@ -77,19 +91,11 @@ class Lifecycle:
             reader = BatchReader(file, job.path, site.config.limits.body, read_call)
             while not reader.is_done:
                 await self._run(line_table.add, job, await asyncio.to_thread(reader.next_page))
-        for model, number in reader.models.items():
-            try:
-                check_model(site, job, model)
-            except RefusedError as error:
-                reader.report(error.refusal, number)
-        if not reader.problems:
-            try:
-                await self._run(job_table.begin, job, self._store.config.quota_of(job.tenant))
-                return
-            except RefusedError as error:
-                reader.report(error.refusal)
-        errors = {"object": "list", "data": reader.problems}
-        await self._run(job_table.move, job, Status.FAILED, {"errors": errors})
+        return reader.problems + [
+            problem_of(UNKNOWN_MODEL, number)
+            for model, number in reader.models.items()
+            if route_of(site, job.tenant, job.path, model) is None
+        ]
 
     async def _conclude(self, job: Job, status: Status) -> None:
         """Write a batch's results to its two files, in the order of its input."""

@@ -2,9 +2,9 @@
 
 import asyncio
 import math
+import sqlite3
 import time
 from collections.abc import Callable, Collection
-from sqlite3 import Connection
 from typing import TypeVar
 
 from gpulb.core.sections.jobs import JobsConfig
@@ -34,12 +34,12 @@ class Store:
         await self.database.open()
         await asyncio.to_thread(self.contents.prepare, await self.database.run(file_table.ids))
 
-    async def keep(self, drafts: Collection[Draft], work: Callable[[Connection], T]) -> T:
+    async def keep(self, drafts: Collection[Draft], work: Callable[[sqlite3.Connection], T]) -> T:
         """Run a transaction that may name these drafts. Those that it does not are not kept."""
         for draft in drafts:
             draft.is_kept = True  # If we are cancelled, the transaction still runs.
 
-        def transact(db: Connection) -> T:
+        def transact(db: sqlite3.Connection) -> T:
             try:
                 with db:
                     return work(db)
@@ -47,6 +47,18 @@ class Store:
                 self.contents.remove(it.id for it in drafts if not file_table.exists(db, it.id))
 
         return await self.database.run(transact)
+
+    async def delete_file(self, tenant: str, file_id: str) -> None:
+        """One that a batch still reads is only hidden. Raises RefusedError."""
+        try:
+            await self.database.run(file_table.expire, tenant, file_id)
+        except sqlite3.Error:
+            # A full disk has no room to record the deletion until the deletion has made some.
+            if not await self.database.run(file_table.is_spare, tenant, file_id):
+                raise
+            await asyncio.to_thread(self.contents.remove, [file_id])
+            await self.database.run(file_table.expire, tenant, file_id)
+        await self.remove_expired_files(file_id)
 
     async def remove_expired_files(self, only: str | None = None) -> None:
         while ids := await self.database.run(file_table.remove_expired, only):

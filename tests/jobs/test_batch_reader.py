@@ -46,8 +46,10 @@ def test_how_a_file_was_saved_changes_nothing(content):
     assert read(content) == ([line["body"] for line in LINES], [])
 
 
-def test_half_an_emoji_reaches_the_engine():
-    line = request("a", "\ud83d")
+@pytest.mark.parametrize(
+    "line", [request("a", "\ud83d"), request("a", top_k=float("inf"))], ids="ab"
+)
+def test_what_is_not_strict_json_is_for_the_engine_to_judge(line):
     assert read(jsonl([line])) == ([line["body"]], [])
 
 

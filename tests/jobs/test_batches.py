@@ -70,6 +70,15 @@ async def test_a_broken_file_fails_with_its_line_numbers(rig, engine):
     ]
 
 
+async def test_a_file_that_was_lost_from_the_disk_fails_the_batch(rig):
+    file = await rig.upload(requests(1))
+    (rig.directory / "files" / file.id).unlink()
+    batch = await rig.sdk.batches.create(
+        input_file_id=file.id, endpoint=CHAT, completion_window="24h"
+    )
+    assert [it.code for it in (await rig.ended(batch)).errors.data] == ["not_found"]
+
+
 async def test_an_unknown_model_fails_the_batch_at_once(start_jobs, start_engine):
     rig = await start_jobs(await start_engine(models=("m", "n")))
     batch = await rig.run([request("a"), request("b", model="typo")])

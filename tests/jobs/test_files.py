@@ -3,12 +3,13 @@ import io
 import os
 import random
 import shutil
+import sqlite3
 
 import aiohttp
 import openai
 import pytest
 
-from gpulb.jobs import contents
+from gpulb.jobs import contents, file_table
 from tests.jobs.rig import requests
 from tests.support.client import post, until
 
@@ -126,3 +127,16 @@ async def test_other_methods_and_paths(rig):
     assert (await rig.lb.get("/v1/batches/x/content")).code == "unknown_route"
     assert (await rig.lb.get("/v1/files/..%2Fjobs.sqlite/content")).code == "unknown_route"
     assert (await rig.lb.get("/v1/batches?limit=101")).code == "invalid_value"
+
+
+async def test_a_file_can_be_deleted_from_a_disk_with_no_room_to_record_that(rig, monkeypatch):
+    file, expire = await rig.upload(b"x"), file_table.expire
+
+    def expire_if_there_is_room(*arguments):
+        if rig.stored_files():
+            raise sqlite3.OperationalError("database or disk is full")
+        expire(*arguments)
+
+    monkeypatch.setattr(file_table, "expire", expire_if_there_is_room)
+    assert (await rig.sdk.files.delete(file.id)).deleted
+    assert (await rig.sdk.files.list()).data == []

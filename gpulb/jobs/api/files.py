@@ -86,6 +86,5 @@ async def download(queue: JobQueue, call: MountedCall) -> None:
 
 async def delete(queue: JobQueue, call: MountedCall) -> None:
     file_id = id_of(call)
-    await queue.store.database.run(file_table.expire, tenant_of(call), file_id)
-    await queue.store.remove_expired_files(file_id)
+    await queue.store.delete_file(tenant_of(call), file_id)
     send(call, {"id": file_id, "object": "file", "deleted": True})
