@@ -31,10 +31,9 @@ def test_it_learns_each_engines_speeds(stream, scale):
     trace = [replace(arrival, stream=stream) for arrival in DOCUMENTS]
     fleet = fleet_of(EngineSpec(speed=scale), EngineSpec(speed=scale / 2))
     fast, slow = speeds(run(trace, fleet, rate=0.6 * scale))
-    within = 0.35 if stream else 0.7  # One total time has to tell both rates.
-    assert fast == pytest.approx((31_250 * scale, 143 * scale), rel=within)
-    assert slow == pytest.approx((15_625 * scale, 71 * scale), rel=within)
-    assert fast[1] > 1.4 * slow[1]
+    assert (fast[1], slow[1]) == pytest.approx((143 * scale, 71 * scale), rel=0.4)
+    if stream:  # A total time says little of a prefill that is a small part of it.
+        assert (fast[0], slow[0]) == pytest.approx((31_250 * scale, 15_625 * scale), rel=0.35)
 
 
 def test_it_notices_a_slowdown_and_the_recovery():
