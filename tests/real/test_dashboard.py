@@ -193,6 +193,9 @@ async def test_it_is_usable_with_500_backends(start_daemon, engine, visit, tmp_p
         engine.pages[f"/{name}/health"] = replies({}, 500)
     backends = [{"url": f"{engine.url}/{name}", "name": name} for name in reversed(names)]
     lb = await start_daemon(backends=backends)
+    await until(lambda: sum(it.state == "ready" for it in lb.scheduler.backends) == 495, 120)
+    # On a busy machine, probes that share a loop with the browser's driver would time out.
+    await lb.reload(timeouts={"probe_interval": 600})
     page = await visit(lb.admin_url, viewport={"width": width, "height": 800}, color_scheme=scheme)
     rows = page.locator("#backends .subject button")
 
