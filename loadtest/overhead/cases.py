@@ -44,9 +44,9 @@ async def request_cost(balancer: Balancer, size: int, seconds: float) -> float:
 async def event_cost(balancer: Balancer, backends: Backends, seconds: float) -> float:
     """CPU µs per event relayed."""
     async with _open_streams(balancer, backends, STREAMS) as clients:
-        deadline = perf_counter() + seconds
         before, tokens_before = balancer.process.cpu_seconds(), clients.tokens
-        while perf_counter() < deadline:
+        deadline = perf_counter() + seconds
+        while clients.tokens == tokens_before or perf_counter() < deadline:
             await _step(clients, backends)
         return 1e6 * (balancer.process.cpu_seconds() - before) / (clients.tokens - tokens_before)
 

@@ -31,7 +31,7 @@ async def test_a_refusal_is_never_counted_as_a_reply():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_every_case_runs_through_gpulb():
-    options = ["--balancers", "gpulb", "--repeats", "1", "--seconds", "0.1", "--streams", "10"]
+    options = ["--balancers", "gpulb", "--repeats", "1", "--seconds", "0.05", "--streams", "10"]
     command = [sys.executable, "-m", "loadtest.overhead", *options]
     result = subprocess.run(command, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
