@@ -42,34 +42,32 @@ async def run_demo(seconds: float | None) -> Tally:
         users, story = Users(urls["clients"]), Story(failing, spot, boot)
         view = View(story, users.tally)
         default_admin = urls["admin"] == f"http://{defaults.admin.listen}"
+        _leave_at_the_end(users, seconds)
         view.introduce(urls["clients"], urls["admin"], default_admin=default_admin)
-        await _play(daemon, users, story, view, seconds)
+        await _play(daemon, users, story, view, min(seconds or SECONDS, SECONDS))
     view.summarize()
     return users.tally
 
 
-async def _play(
-    daemon: Daemon, users: Users, story: Story, view: View, seconds: float | None
-) -> None:
-    """At the end, answers under way are waited for, so that every request is counted."""
+def _leave_at_the_end(users: Users, seconds: float | None) -> None:
     loop = asyncio.get_running_loop()
-    talking = asyncio.create_task(users.run())
-    telling = asyncio.create_task(story.run(min(seconds or SECONDS, SECONDS)))
-
-    def end() -> None:
-        telling.cancel()
-        users.leave()
-
     for number in (signal.SIGINT, signal.SIGTERM):
-        loop.add_signal_handler(number, end)
+        loop.add_signal_handler(number, users.leave)
     if seconds:
-        loop.call_later(seconds, end)
+        loop.call_later(seconds, users.leave)
+
+
+async def _play(daemon: Daemon, users: Users, story: Story, view: View, period: float) -> None:
+    """At the end, answers under way are waited for, so that every request is counted."""
+    talking = asyncio.create_task(users.run())
+    telling = asyncio.create_task(story.run(period))
     try:
         with view.showing():
             while not talking.done():
                 view.update(daemon.status())
-                if telling.done():
+                if users.are_leaving or telling.done():
                     users.leave()
+                    telling.cancel()
                 await asyncio.wait([talking], timeout=_REDRAW_INTERVAL)
             view.update(daemon.status())
     finally:

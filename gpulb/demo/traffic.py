@@ -59,6 +59,10 @@ class Users:
         self._url = f"{url}/v1/chat/completions"
         self._leaving = asyncio.Event()
 
+    @property
+    def are_leaving(self) -> bool:
+        return self._leaving.is_set()
+
     async def run(self) -> None:
         """Talk until `leave` is called, and then until the answers under way have ended."""
         timeout = aiohttp.ClientTimeout(total=_SECONDS_PER_ANSWER)

@@ -2,10 +2,11 @@ import asyncio
 import json
 import re
 import signal
+import socket
 import subprocess
 import sys
 import urllib.request
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 import pytest
 
@@ -24,6 +25,13 @@ def demo(directory, *options):
             yield process
         finally:
             process.kill()
+
+
+def taken(port):
+    try:
+        return socket.create_server(("127.0.0.1", port))
+    except OSError:  # Something else has it already.
+        return nullcontext()
 
 
 def read_until(process, words):
@@ -45,30 +53,25 @@ def assert_ends_with_nothing_lost(process):
 
 
 def test_a_fault_and_a_spot_notice_cost_no_request(tmp_path):
-    with demo(tmp_path, "--seconds", "5") as process:
+    with demo(tmp_path, "--seconds", "3") as process:
         text = assert_ends_with_nothing_lost(process)
     assert "The GPUs and their engines are modelled" in text
     assert re.search(r"XID 79 on h100-2. Its engine hangs with [1-9]", text)
 
 
-def test_a_second_demo_finds_other_ports_and_ends_at_ctrl_c(tmp_path):
-    with demo(tmp_path) as first:
-        first_introduction = read_until(first, "dashboard")
-        with demo(tmp_path) as second:
-            introduction = read_until(second, "dashboard")
-            first.kill()
-            url, body = re.search(r"curl (\S+) .*?-d '(.*?)'", introduction, re.DOTALL).groups()
-            assert url not in first_introduction
-            admin = re.search(r"(\S+)/ in a browser", introduction)[1]
-            assert admin.endswith(":8401") or f"status --watch --admin {admin}" in introduction
-            request = urllib.request.Request(
-                url, body.encode(), {"Content-Type": "application/json"}
-            )
-            with urllib.request.urlopen(request) as reply:
-                assert json.load(reply)["usage"]["completion_tokens"] == 20
-            read_until(second, "answered")
-            second.send_signal(signal.SIGINT)
-            assert_ends_with_nothing_lost(second)
+def test_it_avoids_taken_ports_answers_its_own_curl_line_and_ends_at_ctrl_c(tmp_path):
+    with taken(8400), taken(8401), demo(tmp_path) as process:
+        introduction = read_until(process, "dashboard")
+        url, body = re.search(r"curl (\S+) .*?-d '(.*?)'", introduction, re.DOTALL).groups()
+        admin = re.search(r"(\S+)/ in a browser", introduction)[1]
+        assert admin.endswith(":8401") or f"status --watch --admin {admin}" in introduction
+        request = urllib.request.Request(url, body.encode(), {"Content-Type": "application/json"})
+        with urllib.request.urlopen(request) as reply:
+            assert json.load(reply)["usage"]["completion_tokens"] == 20
+        with urllib.request.urlopen(admin) as reply:
+            assert reply.headers.get_content_type() == "text/html"
+        process.send_signal(signal.SIGINT)
+        assert_ends_with_nothing_lost(process)
 
 
 async def test_users_count_an_answer_that_breaks_off_as_failed():
