@@ -102,6 +102,10 @@ class DnsSource:
             raise SourceError(f"cannot look up {name}: the name server does not answer") from None
         except (dns.exception.DNSException, OSError) as error:
             raise SourceError(f"cannot look up {name}: {error}") from None
+        finally:
+            # On Python 3.11, dnspython can lose a cancellation that comes with an answer.
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise asyncio.CancelledError
 
     def _resolver(self) -> dns.asyncresolver.Resolver:
         """A new one each time, since resolv.conf can change."""

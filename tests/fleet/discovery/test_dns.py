@@ -112,3 +112,16 @@ async def test_no_records_is_no_error_in_a_pool_that_scaled_to_zero(engines, nam
     await until(lambda: rig.error)
     await engines[0].kill()
     await until(lambda: not rig.each("state") and rig.error is None)
+
+
+@pytest.mark.parametrize("turns", range(8))
+async def test_a_look_up_can_be_cancelled_just_as_its_answer_arrives(names, turns):
+    names.records = {("e.test", "A"): ["127.0.0.2"]}
+    task = asyncio.create_task(look_up(names, "e.test:8000"))
+    while not names.queries:
+        await asyncio.sleep(0)
+    for _ in range(turns):
+        await asyncio.sleep(0)
+    was_running = task.cancel()
+    await asyncio.wait([task])
+    assert task.cancelled() == was_running
