@@ -1,12 +1,14 @@
 """The admin port's routes."""
 
+import asyncio
 from collections.abc import Iterable
 from time import monotonic
 from typing import Protocol
 
 import orjson
 from aiohttp import web
-from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client import CollectorRegistry, Metric, generate_latest
+from prometheus_client.registry import Collector
 
 from gpulb.admin.guard import failure, guard
 from gpulb.config.load import ConfigError
@@ -37,6 +39,14 @@ class Controls(Protocol):
         """Raises ConfigError."""
 
 
+class _Snapshot(Collector):
+    def __init__(self, families: Iterable[Metric]) -> None:
+        self._families = list(families)
+
+    def collect(self) -> Iterable[Metric]:
+        return self._families
+
+
 class AdminApi:
     def __init__(self, daemon: Controls, more_routes: Iterable[web.AbstractRouteDef]) -> None:
         self._daemon = daemon
@@ -65,7 +75,8 @@ class AdminApi:
         return web.Response(status=503, text="not ready\n")
 
     async def _metrics(self, request: web.Request) -> web.Response:
-        body = generate_latest(self._daemon.registry)
+        # Reading is quick and must happen on the loop. Formatting a large fleet's series is not.
+        body = await asyncio.to_thread(generate_latest, _Snapshot(self._daemon.registry.collect()))
         return web.Response(body=body, headers={"Content-Type": _METRICS_TYPE})
 
     async def _status(self, request: web.Request) -> web.Response:

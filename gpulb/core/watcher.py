@@ -60,5 +60,8 @@ class Finished:
         """The engine's counts. For a stream without them, an estimate from its bytes and events."""
         if not self.attempts:
             return None
-        last, events = self.attempts[-1], sum(attempt.events for attempt in self.attempts)
-        return last.usage or (Usage(last.request.prompt_tokens, events) if events else None)
+        last = self.attempts[-1]
+        if last.usage:
+            return last.usage
+        events = sum(attempt.events for attempt in self.attempts)
+        return Usage(last.request.prompt_tokens, events) if events else None

@@ -16,7 +16,7 @@ from gpulb.proxy.connections import describe, is_our_own_shortage
 
 log = logging.getLogger(__name__)
 
-PROBES_PER_SECOND = 100  # A large fleet is probed less often; traffic finds its failures first.
+PROBES_PER_SECOND = 50  # A large fleet is probed less often; traffic finds its failures first.
 PROBES_PER_DESCRIPTION = 5
 IDLE_TIMEOUT = 3.0
 BUSY_TIMEOUT = 10.0  # llama.cpp answers probes from the same few threads as requests.

@@ -8,7 +8,9 @@ from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, M
 from prometheus_client.registry import Collector
 
 from gpulb.core.backend import Backend
+from gpulb.core.request import Usage
 from gpulb.core.scheduler import Scheduler
+from gpulb.core.ticket import Outcome
 from gpulb.core.watcher import Finished
 from gpulb.metrics.histogram import Histogram
 
@@ -18,10 +20,18 @@ class Tally:
     """Of one backend or one tenant."""
 
     requests: Counter[tuple[str, int, str]] = field(default_factory=Counter)  # Route, code, result.
-    attempts: Counter[str] = field(default_factory=Counter)
+    attempts: Counter[Outcome | None] = field(default_factory=Counter)
     prompt_tokens: int = 0
     output_tokens: int = 0
     cached_tokens: int = 0
+
+    def add(self, ending: tuple[str, int, str] | None, usage: Usage | None) -> None:
+        if ending:
+            self.requests[ending] += 1
+        if usage:
+            self.prompt_tokens += usage.prompt_tokens
+            self.output_tokens += usage.output_tokens
+            self.cached_tokens += usage.cached_tokens or 0
 
 
 @dataclass(slots=True)
@@ -40,29 +50,27 @@ class TrafficCollector(Collector):
         self._scheduler = scheduler
 
     def record(self, finished: Finished) -> None:
-        backend, request, usage = finished.backend, finished.request, finished.usage
+        request, attempts, usage = finished.request, finished.attempts, finished.usage
+        backend = attempts[-1].backend if attempts else None
         if backend not in self.backends:
             self._forget_the_departed()
-        tallies = [self.backends[backend]]
-        if request and request.tenant:
-            tallies.append(self.tenants[request.tenant])
         # A job waits for minutes and gives way by design, which must not look like trouble.
         is_live = request is None or not request.background
-        for tally in tallies:
-            if is_live:
-                tally.requests[finished.route, finished.status, finished.result] += 1
-            if usage:
-                tally.prompt_tokens += usage.prompt_tokens
-                tally.output_tokens += usage.output_tokens
-                tally.cached_tokens += usage.cached_tokens or 0
-        for attempt in finished.attempts:
-            self.backends[attempt.backend].attempts[str(attempt.outcome)] += 1
-        if backend and request and is_live:
-            self.continued_streams += request.continues and len(finished.attempts) > 1
+        ending = (finished.route, finished.status, finished.result) if is_live else None
+        self.backends[backend].add(ending, usage)
+        if request is None:
+            return
+        if request.tenant:
+            self.tenants[request.tenant].add(ending, usage)
+        for attempt in attempts:
+            self.backends[attempt.backend].attempts[attempt.outcome] += 1
+        if backend and is_live:
+            if request.continues and len(attempts) > 1:
+                self.continued_streams += 1
             latencies = self.pools[backend.pool]
-            latencies.queue.observe(finished.queue_seconds or 0.0)
+            latencies.queue.observe(attempts[0].started_at - request.arrived_at)
             latencies.duration.observe(finished.ended_at - request.arrived_at)
-            if (first_token := finished.first_token_seconds) is not None:
+            if request.stream and (first_token := finished.first_token_seconds) is not None:
                 latencies.first_token.observe(first_token)
 
     def collect(self) -> Iterator[Metric]:
@@ -99,7 +107,7 @@ class TrafficCollector(Collector):
             for (route, code, result), number in tally.requests.items():
                 requests.add_metric([*where, route, str(code), str(result)], number)
             for outcome, number in tally.attempts.items():
-                attempts.add_metric([*where, outcome], number)
+                attempts.add_metric([*where, str(outcome)], number)
             if backend:
                 tokens.add_metric([*where, "prompt"], tally.prompt_tokens)
                 tokens.add_metric([*where, "output"], tally.output_tokens)

@@ -28,14 +28,13 @@ from gpulb.proxy.outbound import Outbound
 from gpulb.proxy.site import Site
 from gpulb.wire.call import Call, read_call
 from gpulb.wire.errors import error_reply
-from gpulb.wire.http import CREDENTIALS, JSON_TYPE, NOT_FORWARDED, forwarded_headers, tokens
+from gpulb.wire.http import CREDENTIALS, JSON_TYPE
 from gpulb.wire.routes import Api, Matched
 
 log = logging.getLogger(__name__)
 
 _USABLE_ID = re.compile(rb"[\w.:=+-]{1,128}").fullmatch
 _PREFLIGHT = LocalRoute("preflight", lambda _: (204, b"", b""), needs_key=False)
-_REWRITTEN = NOT_FORWARDED | CREDENTIALS | {b"content-type"}
 
 
 class Gateway:
@@ -183,10 +182,7 @@ def _credentials(request: Incoming) -> bytes:
 
 
 def _backend_headers(request: Incoming, call: Call, content_type: bytes, is_secure: bool) -> bytes:
-    fields, dropped = request.fields, _REWRITTEN
-    if (hop_by_hop := fields.get(b"connection", b"keep-alive")) != b"keep-alive":
-        dropped = dropped.union(tokens(hop_by_hop))
-    lines = forwarded_headers(request.headers, dropped)
+    fields, lines = request.fields, request.forwarded_headers()
     if call.api is not Api.OPAQUE and not content_type.startswith(b"application/json"):
         lines += JSON_TYPE  # `curl -d` calls JSON a form, which vLLM refuses.
     elif content_type:

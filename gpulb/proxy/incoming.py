@@ -2,17 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import TYPE_CHECKING
 
 from gpulb.core.refusal import Refusal, bad_request
 from gpulb.proxy.upload import Upload
-from gpulb.wire.http import Headers, tokens
+from gpulb.wire.http import Headers, Layout, lay_out, tokens
 from gpulb.wire.routes import Matched
 
 if TYPE_CHECKING:
     from gpulb.proxy.local import LocalRoute
     from gpulb.proxy.mount import Mount
+
+_NO_HEADERS = lay_out(())
 
 
 @dataclass(slots=True, eq=False)
@@ -22,7 +26,8 @@ class Incoming:
     method: bytes = b""
     target: bytes = b""
     path: str = ""
-    headers: Headers = field(default_factory=list)
+    layout: Layout = _NO_HEADERS
+    values: Sequence[bytes] = ()
     fields: dict[bytes, bytes] = field(default_factory=dict)
     is_http11: bool = True
     keep_alive: bool = False
@@ -40,15 +45,26 @@ class Incoming:
     label: str = "other"
     tenant: str | None = None
 
+    @property
+    def headers(self) -> Headers:
+        return list(zip(self.layout.names, self.values, strict=True))
+
+    def forwarded_headers(self) -> bytes:
+        """The lines that a backend may see as they are."""
+        layout = self.layout
+        if (hop_by_hop := self.fields.get(b"connection", b"keep-alive")) != b"keep-alive":
+            layout = lay_out(layout.names, set(tokens(hop_by_hop)))
+        return layout.template % tuple(compress(self.values, layout.forwarded))
+
     def read_head(self, version: str) -> None:
         """Check what the parser lets through. Raises RefusedError."""
-        self.fields = fields = dict(self.headers)
+        self.fields = fields = dict(zip(self.layout.names, self.values, strict=True))
         self.is_http11 = version == "1.1"
         if not self.is_http11 and version != "1.0":
             raise bad_request("bad_http", "Only HTTP/1.0 and HTTP/1.1 are served.", 505)
         if self.is_http11 and b"host" not in fields:
             raise bad_request("bad_http", "The Host header is missing.")
-        if len(fields) < len(self.headers):
+        if self.layout.has_repeats:
             self._read_repeats()
         if b"transfer-encoding" in fields:
             if tokens(fields[b"transfer-encoding"]) != [b"chunked"] or not self.is_http11:
@@ -61,7 +77,7 @@ class Incoming:
         self.path = self.target.partition(b"?")[0].decode("latin-1")
 
     def _read_repeats(self) -> None:
-        names = [name for name, _ in self.headers]
+        names = self.layout.names
         for name in (b"host", b"transfer-encoding", b"content-type"):
             if names.count(name) > 1:
                 raise bad_request("bad_http", f"The {name.decode()} header is repeated.")

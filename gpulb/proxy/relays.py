@@ -265,7 +265,12 @@ def relay_for(leg: Leg, status: int, headers: Headers) -> Relay:
     if exchange.reply.status:
         return _UnfitRelay(leg, status, relayed, length)
     is_whole = length is not None or not call.request.stream
-    if is_readable and is_whole and call.api is not Api.OPAQUE and b"json" in content_type[:16]:
+    if (
+        is_readable
+        and is_whole
+        and call.api is not Api.OPAQUE
+        and content_type.startswith(b"application/json")
+    ):
         return HeldRelay(leg, status, relayed, length)
     return Relay(leg, status, relayed, length)
 

@@ -10,7 +10,7 @@ from gpulb.core.refusal import NO_CAPACITY, Refusal, RefusedError, bad_request
 from gpulb.proxy.incoming import Incoming
 from gpulb.proxy.site import Site
 from gpulb.proxy.upload import Upload
-from gpulb.wire.http import LARGEST_HEAD
+from gpulb.wire.http import LARGEST_HEAD, usual_layout
 
 MOST_HEADERS = 256
 MOST_PIPELINED = 16
@@ -26,7 +26,7 @@ class RequestReader:
     __slots__ = (
         "_admit",
         "_client",
-        "_head_size",
+        "_lines",
         "_parser",
         "_site",
         "_unparsed",
@@ -47,7 +47,7 @@ class RequestReader:
         self._admit = admit
         self._client = client
         self._parser: httptools.HttpRequestParser | None = httptools.HttpRequestParser(self)
-        self._head_size = 0
+        self._lines: list[bytes] = []  # Names and values, in turn.
         self._unparsed = 0  # Bytes since the last progress. The parser has no limit of its own.
 
     @property
@@ -115,35 +115,35 @@ class RequestReader:
 
     def on_message_begin(self) -> None:
         self.current = Incoming(self._client, monotonic())
-        self._head_size = 0
 
     def on_url(self, piece: bytes) -> None:
         assert self.current is not None
         self.current.target += piece
 
     def on_header(self, name: bytes, value: bytes) -> None:
-        assert self.current is not None
         if not self.in_body:  # Trailers are dropped.
-            self._head_size += len(name) + len(value)
-            self.current.headers.append((name.lower(), value))
+            self._lines += (name, value)
 
     def on_headers_complete(self) -> None:
         request, parser = self.current, self._parser
         assert request is not None and parser is not None
         self.in_body, self._unparsed = True, 0
         request.method = parser.get_method()
-        size = self._head_size + len(request.target)
-        if size > LARGEST_HEAD or len(request.headers) > MOST_HEADERS:
+        lines, self._lines = self._lines, []
+        if (
+            len(lines) > 2 * MOST_HEADERS
+            or len(b"".join(lines)) + len(request.target) > LARGEST_HEAD
+        ):
             raise RefusedError(_HEAD_TOO_LARGE)
+        request.layout, request.values = usual_layout(tuple(lines[::2])), lines[1::2]
         request.keep_alive = parser.should_keep_alive()
         request.read_head(parser.get_http_version())
         if parser.should_upgrade():
             protocol = request.fields.get(b"upgrade", b"").lower()
             request.is_websocket = protocol == b"websocket" and request.method == b"GET"
+            if not request.is_websocket and request.method != b"CONNECT":
+                return  # `_upgrade` has it read again.
         self._admit(request)
-        will_be_reread = parser.should_upgrade() and not request.is_websocket
-        if will_be_reread:
-            return
         if request.mount and not request.refusal:
             request.upload = Upload()
             self.ready.append(request)

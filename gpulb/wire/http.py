@@ -1,8 +1,10 @@
 """HTTP/1.1 heads, and which headers may cross the proxy."""
 
 from collections.abc import Collection, Iterable
-from functools import cache
+from functools import cache, lru_cache
 from http import HTTPStatus
+from itertools import compress
+from typing import NamedTuple
 
 Headers = list[tuple[bytes, bytes]]  # Names in lower case.
 
@@ -19,9 +21,10 @@ _STEERING = frozenset(
     b"x-session-id".split()
 )
 _STEERING_PREFIXES = (b"x-override-", b"x-sgl", b"x-smg-", b"x-vllm-", b"x-prefiller-")
+CREDENTIALS = (b"authorization", b"x-api-key")
 # Without Accept-Encoding, engines reply in bytes that can be read for usage and endings.
-NOT_FORWARDED = _FRAMING | _STEERING | {b"accept-encoding", b"x-forwarded-for"}
-CREDENTIALS = frozenset({b"authorization", b"x-api-key"})
+NOT_FORWARDED = _FRAMING | _STEERING | {b"accept-encoding"}
+_NOT_COPIED = NOT_FORWARDED | {b"content-type", b"x-forwarded-for", *CREDENTIALS}  # Written anew.
 
 CORS_REPLY_HEADERS = frozenset(
     b"access-control-" + name
@@ -42,15 +45,27 @@ def status_line(status: int) -> bytes:
     return f"HTTP/1.1 {status} {phrase}\r\n".encode()
 
 
-def forwarded_headers(headers: Headers, dropped: Collection[bytes]) -> bytes:
-    """A client's header lines as a backend may see them."""
-    return b"".join(
-        [
-            b"%b: %b\r\n" % header
-            for header in headers
-            if header[0] not in dropped and not header[0].startswith(_STEERING_PREFIXES)
-        ]
+class Layout(NamedTuple):
+    """What follows from a request's header names alone. A client sends the same ones each time."""
+
+    names: tuple[bytes, ...]  # In lower case.
+    has_repeats: bool
+    forwarded: tuple[bool, ...]
+    template: bytes  # The forwarded lines, with %b for each value.
+
+
+def lay_out(names: tuple[bytes, ...], hop_by_hop: Collection[bytes] = ()) -> Layout:
+    names = tuple(name.lower() for name in names)
+    forwarded = tuple(
+        not (name in _NOT_COPIED or name in hop_by_hop or name.startswith(_STEERING_PREFIXES))
+        for name in names
     )
+    lines = (name.replace(b"%", b"%%") + b": %b\r\n" for name in compress(names, forwarded))
+    has_repeats = len(set(names)) < len(names)
+    return Layout(names, has_repeats, forwarded, b"".join(lines))
+
+
+usual_layout = lru_cache(maxsize=128)(lay_out)
 
 
 def reply_allowlist(added: Iterable[str]) -> frozenset[bytes]:

@@ -12,6 +12,7 @@ MEDIA_BYTES = 3000  # An image or a clip costs about as many tokens as this much
 MOST_BLOCKS = 1024
 _MOST_PARTS = 2048  # Read one by one; the rest of a longer list is taken as one lump.
 _DEEPEST_PART = 4
+_SHORT_MESSAGE = 1024
 # In the order in which engines lay a prompt out, so that equal prefixes hash equally.
 _PROMPT_FIELDS = (
     *("tools", "system", "instructions", "messages", "input_prefix", "prompt", "input", "inputs"),
@@ -72,16 +73,25 @@ class Prompt:
         room = max(0, _MOST_PARTS - self._parts)
         self._parts += len(items)
         for item in items[:room]:
-            self._add(item, depth)
+            if type(item) is dict and len(item) == 2 and type(text := item.get("content")) is str:
+                self._add_message(f"{item.get('role')}\n{text}".encode("utf-8", "replace"))
+            else:
+                self._add(item, depth)
         if len(items) > room:
             self._add_bytes(_serialise(items[room:]))
+
+    def _add_message(self, data: bytes) -> None:
+        """A plain message that is a small part of the prompt so far is not worth cutting."""
+        start, length = self.size, len(data)
+        if length <= _SHORT_MESSAGE or (length <= 4 * _SHORT_MESSAGE and 2 * length <= start):
+            self._end_block(data, start + length)
+        else:
+            self._add_bytes(data)
 
     def _add_part(self, part: Json, depth: int) -> None:
         """A message, or one part of its content. Markers such as cache_control are left out."""
         content = part.get("content")
-        if len(part) == 2 and type(content) is str:
-            self._add_bytes(f"{part.get('role')}\n{content}".encode(errors="replace"))
-        elif "role" in part or "content" in part:
+        if "role" in part or "content" in part:
             self._chain = hash64(_serialise(part.get("role")), self._chain)
             self._add(content, depth + 1)
             self._add_images(part.get("images"))
@@ -124,12 +134,13 @@ class Prompt:
         self._end_block(data[position:], end)
 
     def _end_block(self, data: bytes, end: int) -> None:
-        self._chain = hash64(data, self._chain)
+        self._chain = chain = hash64(data, self._chain)
         self.size = end
-        if len(self.ends) == MOST_BLOCKS:  # The last block takes in all that is left.
-            del self.hashes[-1], self.ends[-1]
-        self.hashes.append(self._chain)
-        self.ends.append(end)
+        if len(self.ends) < MOST_BLOCKS:
+            self.hashes.append(chain)
+            self.ends.append(end)
+        else:  # The last block takes in all that is left.
+            self.hashes[-1], self.ends[-1] = chain, end
 
 
 def _serialise(value: object) -> bytes:

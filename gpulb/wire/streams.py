@@ -16,7 +16,8 @@ from gpulb.wire.routes import Api
 from gpulb.wire.usage import read_usage
 
 DONE = b"[DONE]"
-_OLLAMA_DONE = re.compile(rb'"done": ?true').search
+_FINISH = re.compile(rb'_reason"\s*:\s*"').search
+_OLLAMA_DONE = re.compile(rb'"done"\s*:\s*true').search
 
 
 class StreamFailure(NamedTuple):
@@ -97,7 +98,13 @@ class CompletionStream(Stream):
         return b"data: [DONE]\n\n"
 
     def _may_matter(self, events: bytes) -> bool:
-        return self.finished or b'"error"' in events or DONE in events or _has_finish(events)
+        # One `find` costs less than one `in`, which first tries its operand as an integer.
+        return (
+            self.finished
+            or _FINISH(events) is not None
+            or events.find(b'"error"') >= 0
+            or events.find(DONE) >= 0
+        )
 
     def _read_event(self, event: bytes, data: bytes) -> bytes:
         if data.rstrip() != DONE:
@@ -119,10 +126,6 @@ class CompletionStream(Stream):
         self.finished = self._finished_choices >= self._choices
         self.usage = read_usage(payload) or self.usage
         return b"" if self._hide_usage and not choices and payload.get("usage") else event
-
-
-def _has_finish(events: bytes) -> bool:
-    return b'_reason":"' in events or b'_reason": "' in events
 
 
 class ResponsesStream(Stream):

@@ -4,7 +4,7 @@ import zlib
 
 LARGEST_KEPT = 256 * 1024  # Compressed: roughly 20,000 tokens.
 LARGEST_SEEN = 8 * 1024**2  # As relayed, since all of it is parsed at a break.
-_PACK_AT = 8192
+_PACK_AT = 12_288
 
 
 class Transcript:
