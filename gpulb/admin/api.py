@@ -13,11 +13,10 @@ from prometheus_client.registry import Collector
 from gpulb.admin.guard import failure, guard
 from gpulb.config.load import ConfigError
 from gpulb.core.backend import Backend
+from gpulb.core.fleet import OPERATOR, OPERATOR_REASON
 from gpulb.core.scheduler import Scheduler
 from gpulb.wire.jsonbody import Json
 
-OPERATOR = "operator"
-OPERATOR_REASON = "drained by an operator"
 _METRICS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 
@@ -102,7 +101,9 @@ class AdminApi:
         else:
             self._undrain(backend)
         state = {"name": name, "state": backend.state, "reason": backend.reason}
-        return web.json_response(state | {"in_flight": backend.in_flight})
+        return web.json_response(
+            state | {"in_flight": backend.in_flight + backend.replicas_in_flight}
+        )
 
     def _undrain(self, backend: Backend) -> None:
         fleet = self._daemon.scheduler.fleet

@@ -9,7 +9,6 @@ from itertools import islice
 import orjson
 from aiohttp import web
 
-from gpulb.admin.api import OPERATOR
 from gpulb.admin.events import Events
 from gpulb.admin.guard import failure
 from gpulb.admin.history import STEP, History, hourly_costs
@@ -19,6 +18,7 @@ from gpulb.admin.recent import MOST_REQUESTS, RecentRequests
 from gpulb.admin.usage import NO_USE, Use, total_of
 from gpulb.admin.why import explain, summarize
 from gpulb.app.feature import Feature, Json
+from gpulb.core.fleet import OPERATOR
 from gpulb.core.tenants import Account
 from gpulb.metrics.traffic import TrafficCollector
 from gpulb.proxy.site import Site

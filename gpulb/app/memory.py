@@ -4,10 +4,10 @@ from time import monotonic
 
 from pydantic import TypeAdapter
 
-from gpulb.admin.api import OPERATOR, OPERATOR_REASON
 from gpulb.app.feature import Feature, Json
 from gpulb.core.backend import Backend
 from gpulb.core.engine import EngineInfo
+from gpulb.core.fleet import OPERATOR, OPERATOR_REASON
 from gpulb.proxy.site import Site
 
 _ENGINE_INFO = TypeAdapter(EngineInfo)
@@ -28,6 +28,7 @@ class Memory(Feature):
             "secret": self._site.secret.hex(),
             "backends": {backend.url: self._of_backend(backend) for backend in scheduler.backends},
             "served": {pool: list(keys) for pool, keys in scheduler.router.catalog.served.items()},
+            "absent_drained": list(scheduler.fleet.absent_drained),
             "responses": list(scheduler.router.stored_responses.items()),
             "tenants": {account.config.name: account.spent(now) for account in scheduler.accounts},
         }
@@ -38,6 +39,7 @@ class Memory(Feature):
             self._site.use_secret(bytes.fromhex(state["secret"]))
         scheduler.router.last_served = {p: set(keys) for p, keys in state.get("served", {}).items()}
         scheduler.router.catalog_changed()
+        scheduler.fleet.absent_drained.update(state.get("absent_drained", ()))
         for url, saved in state.get("backends", {}).items():
             if backend := scheduler.backends.at(url):
                 self._restore_backend(backend, saved, now)

@@ -37,6 +37,8 @@ class Backend:
         self.trial: Attempt | None = None
         self.peak_in_flight = 0
         self.replicas_in_flight = 0
+        self.rivals = 0  # Other replicas that are placing requests now.
+        self.announced = 0  # `in_flight` at the last update from them.
         self.configure(config)
 
         # Derived by `refresh`, and kept as plain attributes since policies read them in loops.
@@ -68,6 +70,8 @@ class Backend:
         self.in_flight = count = len(self.tickets)
         if count > self.peak_in_flight:
             self.peak_in_flight = count
+        if self.rivals:  # What draws us here draws them too, as the next update will show.
+            count += self.rivals * max(0, count - self.announced - 1)
         count += self.replicas_in_flight
         self.load = count + self.telemetry.outside_requests
         self.weight = self.config.weight * self.telemetry.weight_factor

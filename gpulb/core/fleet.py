@@ -12,6 +12,9 @@ from gpulb.core.telemetry import EngineLoad, Gpu
 from gpulb.core.ticket import Attempt, Outcome
 from gpulb.core.watcher import FleetWatcher
 
+OPERATOR = "operator"
+OPERATOR_REASON = "drained by an operator"
+MOST_ABSENT_DRAINS = 10_000
 RECENTLY = 10.0
 _FEWEST_PACED_TOKENS = 4
 _EJECTION_REASONS = {
@@ -27,6 +30,7 @@ class Fleet:
 
     def __init__(self, roster: Roster, router: Router, on_change: Callable[[float], None]) -> None:
         self.watchers: list[FleetWatcher] = []
+        self.absent_drained: set[str] = set()  # URLs that left while drained by an operator.
         self._roster = roster
         self._router = router
         self._on_change = on_change
@@ -48,12 +52,17 @@ class Fleet:
         self._router.catalog_changed()
         for backend in changes.removed:
             del self._announced[backend]
+            if OPERATOR in backend.drains and len(self.absent_drained) < MOST_ABSENT_DRAINS:
+                self.absent_drained.add(backend.url)
             self._eviction_times.pop(backend, None)
             for policy in self._router.policies.values():
                 policy.removed(backend)
             for watcher in self.watchers:
                 watcher.backend_removed(backend)
         for backend in changes.added:
+            if backend.url in self.absent_drained:  # As after a reboot for maintenance.
+                self.absent_drained.remove(backend.url)
+                backend.drains[OPERATOR] = OPERATOR_REASON
             self._announced[backend] = (backend.state, backend.reason)
             for watcher in self.watchers:
                 watcher.backend_added(backend)
@@ -97,9 +106,12 @@ class Fleet:
         backend.telemetry.report_load(load, now)
         self._changed(backend, now)
 
-    def replicas_reported(self, backend: Backend, in_flight: int, now: float) -> None:
+    def replicas_reported(
+        self, backend: Backend, in_flight: int, now: float, rivals: int = 0
+    ) -> None:
         """How many requests the other replicas have on it, together."""
         backend.replicas_in_flight = in_flight
+        backend.rivals, backend.announced = rivals, backend.in_flight
         self._changed(backend, now)
 
     def drain(

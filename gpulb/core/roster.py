@@ -71,6 +71,7 @@ class Roster:
         return self._settle_all([] if is_same else list(self._backends), ease_in=False)
 
     def _settle_all(self, touched: list[str], ease_in: bool) -> Changes:
+        self.leaving()  # Which lets go of those that have finished.
         for url in touched:  # Free the names first, so that two backends can swap theirs.
             if url in self._backends:
                 del self._by_name[self._backends[url].name]

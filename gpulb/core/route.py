@@ -1,7 +1,7 @@
 """From a request to the backends that may take it now: the hard rules, before any policy."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from gpulb.core.backend import Backend
@@ -55,6 +55,7 @@ class Router:
 
     def __init__(self, roster: Roster, config: Config, policies: Mapping[str, Policy]) -> None:
         self._roster = roster
+        self.on_stored: Callable[[int, Backend], None] | None = None
         self._version = 0
         self._holders: dict[int, str] = {}  # Stored responses, and their backends' URLs.
         self._older_holders: dict[int, str] = {}
@@ -179,6 +180,8 @@ class Router:
         if len(self._holders) >= REMEMBERED_RESPONSES:
             self._older_holders, self._holders = self._holders, {}
         self._holders[response] = backend.url
+        if self.on_stored:
+            self.on_stored(response, backend)
 
     @property
     def stored_responses(self) -> dict[int, str]:

@@ -34,6 +34,7 @@ class Scheduler:
 
     def __init__(self, config: Config, policies: Mapping[str, Policy], now: float) -> None:
         self.alarm: Callable[[float], None] = lambda _: None
+        self.on_start: Callable[[Attempt], None] | None = None  # It must not call back in.
         self.wake_at = self._housekeeping_at = now + HOUSEKEEPING_INTERVAL
         self.backends = Roster()
         self.router = Router(self.backends, config, policies)
@@ -246,6 +247,8 @@ class Scheduler:
             self.accounts.charge(ticket.account, ticket.request)
         self._recount(backend)
         policy.started(attempt, now)
+        if self.on_start:
+            self.on_start(attempt)
         self._news.append((ticket, attempt))
 
     def _end_attempt(

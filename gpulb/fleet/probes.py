@@ -90,9 +90,10 @@ class Prober(FleetWatcher):
             await asyncio.sleep(0.005)
 
     async def stop(self) -> None:
-        for task in self._tasks.values():
+        tasks, self._tasks = self._tasks.values(), {}
+        for task in tasks:
             task.cancel()
-        await asyncio.gather(*self._tasks.values(), return_exceptions=True)
+        await asyncio.gather(*tasks, return_exceptions=True)
         await self._http.close()
 
     def backend_added(self, backend: Backend) -> None:
@@ -101,11 +102,12 @@ class Prober(FleetWatcher):
 
     def backend_removed(self, backend: Backend) -> None:
         self._unprobed.discard(backend)
-        self._tasks.pop(backend).cancel()
+        if task := self._tasks.pop(backend, None):
+            task.cancel()
 
     async def _watch(self, backend: Backend) -> None:
         probe = Probe(self._scheduler, self._http, backend)
-        while True:
+        while backend in self._tasks:  # A cancellation that meets a timeout can be lost in it.
             try:
                 await probe.run_once()
             except Exception:  # Without its probes, a backend would keep its state for ever.

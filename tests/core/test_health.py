@@ -1,3 +1,4 @@
+from gpulb.core.fleet import OPERATOR, OPERATOR_REASON
 from gpulb.core.health import ProbeFailure
 from gpulb.core.ticket import Outcome
 from tests.support.bench import Bench
@@ -123,3 +124,11 @@ def test_a_backend_ten_times_slower_than_its_past_self_is_ejected():
         assert bench["a"].state == "ready"
     stream(11)
     assert bench["a"].reason == "ten times slower than it used to be"
+
+
+def test_an_operators_drain_outlasts_the_backends_absence():
+    bench = Bench("ab")
+    bench.scheduler.fleet.drain(bench["a"], OPERATOR, OPERATOR_REASON, bench.now)
+    bench.reload("b")
+    bench.reload("ab")
+    assert (bench["a"].state, bench.serve(3)) == ("draining", "bbb")
