@@ -135,6 +135,10 @@ class Background:
 
     def _start_one(self, lane: JobLane, now: float) -> bool:
         shared = self._router.shared_offer(lane.route)
+        first, match = next(iter(next(iter(lane.runs)).tickets)), lane.route.match
+        if match is None or match.model != first.request.model:
+            self._dismiss(first, GAVE_WAY, now)  # Its name means another model now, or none.
+            return True
         if not (roomy := self._with_room(shared, now)):
             return False
         runs = list(islice(lane.runs, LOOKAHEAD))

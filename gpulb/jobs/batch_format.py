@@ -80,10 +80,7 @@ def check_name(field: str, text: str) -> None:
 
 def result_line(custom_id: str, request_id: str, result: Result) -> Result:
     """The same result, with its body as the output file holds it."""
-    try:
-        body = orjson.loads(result.body)
-    except orjson.JSONDecodeError:
-        body = _read_loosely(result.body)
+    body = orjson.Fragment(_as_one_json_line(result.body))
     response = {"status_code": result.status, "request_id": request_id, "body": body}
     return result._replace(headers=b"", body=_line(custom_id, response, None))
 
@@ -95,7 +92,7 @@ def error_line(custom_id: str, refusal: Refusal) -> Result:
 
 def _line(custom_id: str, response: Json | None, error: Json | None) -> bytes:
     line = {"id": new_id("batch_req_"), "custom_id": custom_id, "response": response}
-    return _serialise(line | {"error": error}) + b"\n"
+    return orjson.dumps(line | {"error": error}, option=orjson.OPT_APPEND_NEWLINE)
 
 
 def _parse(data: bytes) -> Json:
@@ -115,15 +112,18 @@ def _parse(data: bytes) -> Json:
     raise bad_request("invalid_json_line", message)
 
 
-def _read_loosely(body: bytes) -> object:
+def _as_one_json_line(body: bytes) -> bytes:
+    with contextlib.suppress(orjson.JSONDecodeError):
+        orjson.loads(body)
+        return body.translate(None, b"\r\n")  # In JSON they can only be white space.
     text = body.decode(errors="replace")
     try:
-        return json.loads(text, parse_constant=lambda _: None)
+        return json.dumps(json.loads(text, parse_constant=lambda _: None)).encode()
     except (ValueError, RecursionError):
-        return {"error": {"message": text}}
+        return orjson.dumps({"error": {"message": text}})
 
 
-def _serialise(value: Json, is_strict: bool = True) -> bytes:
+def _serialise(value: Json, is_strict: bool) -> bytes:
     if is_strict:
         with contextlib.suppress(orjson.JSONEncodeError):  # Half an emoji, or deep nesting.
             return orjson.dumps(value)

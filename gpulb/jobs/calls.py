@@ -1,5 +1,8 @@
 """From a stored request to what routing makes of it."""
 
+from collections.abc import Iterable
+
+from gpulb.core.catalog import UNLISTED
 from gpulb.core.refusal import UNKNOWN_ROUTE, RefusedError
 from gpulb.core.request import BYTES_PER_TOKEN
 from gpulb.core.route import Route
@@ -36,14 +39,26 @@ def line_of(call: Call, number: int, custom_id: str, start: int, size: int) -> L
     return Line(model, prefix, number, custom_id, start, size, prompt, output * request.generates)
 
 
-def route_of(site: Site, tenant: str, path: str, model: str) -> Route | None:
-    """None if the model is unknown, or not this tenant's to use."""
+def listed_among(site: Site, models: Iterable[str]) -> list[str]:
+    return [name for name in models if site.scheduler.router.catalog.key_of(name) is not UNLISTED]
+
+
+def route_of(
+    site: Site, tenant: str, path: str, model: str, was_listed: bool = False
+) -> Route | None:
+    """None if the model is unknown, or not this tenant's to use.
+
+    A fleet with one model takes any name. But a name that was listed when its job was accepted
+    means that model, and waits for it to come back.
+    """
     router, matched = site.scheduler.router, site.routes.match(path)
     if matched is None:
         return None
     route = Route(matched.rule.endpoint, router.catalog.key_of(model) if model else None)
     router.shared_offer(route)
     if route.match is None:
+        return None
+    if was_listed and route.key is UNLISTED and route.match.model:
         return None
     account = site.scheduler.accounts.get(tenant)
     names = (route.match.model, route.key) if route.match.model else (model,)

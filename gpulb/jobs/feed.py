@@ -15,6 +15,11 @@ class Destination(NamedTuple):
     tenant: str
     path: str
     model: str
+    was_listed: bool
+
+    @classmethod
+    def of(cls, job: Job, model: str) -> Destination:
+        return cls(job.tenant, job.path, model, model in job.listed_models)
 
 
 @dataclass(eq=False)

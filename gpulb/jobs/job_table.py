@@ -15,6 +15,7 @@ from gpulb.wire.jsonbody import Json
 
 MOST_OPEN_JOBS = 10_000  # For each tenant.
 _FIELDS = [field.name for field in dataclasses.fields(Job)]
+_JSON_FIELDS = ("details", "listed_models")
 _SELECT = f"SELECT {', '.join(_FIELDS)} FROM jobs"
 _INSERT = f"INSERT INTO jobs ({', '.join(_FIELDS)}) VALUES (:{', :'.join(_FIELDS)})"
 
@@ -79,8 +80,8 @@ def begin(db: Connection, job: Job, quota: Quota) -> None:
     _check_token_quota(db, job.tenant, tokens, quota)
     model = next(iter(backlogs)) if len(backlogs) == 1 else None
     if move(db, job, Status.IN_PROGRESS, {"model": model or None}):
-        update = "UPDATE jobs SET total = ?, queued_tokens = ? WHERE id = ?"
-        db.execute(update, (total, tokens, job.id))
+        update = "UPDATE jobs SET total = ?, queued_tokens = ?, listed_models = ? WHERE id = ?"
+        db.execute(update, (total, tokens, json.dumps(job.listed_models), job.id))
 
 
 def cancel(db: Connection, tenant: str, job_id: str, is_batch: bool) -> Job:
@@ -129,7 +130,7 @@ def _insert(db: Connection, job: Job) -> Job:
     query = "SELECT count(*) FROM jobs WHERE ended_at IS NULL AND tenant = ?"
     if db.execute(query, (job.tenant,)).fetchone()[0] >= MOST_OPEN_JOBS:
         raise over_quota("too_many_jobs", f"At most {MOST_OPEN_JOBS} jobs may be unfinished.")
-    row = dataclasses.asdict(job) | {"details": json.dumps(job.details)}
+    row = dataclasses.asdict(job) | {name: json.dumps(getattr(job, name)) for name in _JSON_FIELDS}
     return dataclasses.replace(job, serial=db.execute(_INSERT, row).lastrowid)
 
 
@@ -152,5 +153,6 @@ def _select(db: Connection, where: str, *values: object) -> list[Job]:
 
 def _job(row: Iterable[Any]) -> Job:
     fields = dict(zip(_FIELDS, row, strict=True))
-    fields["status"], fields["details"] = Status(fields["status"]), json.loads(fields["details"])
+    fields |= {name: json.loads(fields[name]) for name in _JSON_FIELDS}
+    fields["status"] = Status(fields["status"])
     return Job(**fields)

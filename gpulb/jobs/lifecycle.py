@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import time
 from functools import partial
 
@@ -9,7 +10,7 @@ from gpulb.core.refusal import UNKNOWN_MODEL, Refusal, RefusedError
 from gpulb.jobs import job_table, line_table
 from gpulb.jobs.batch_format import error_line
 from gpulb.jobs.batch_reader import BatchReader, problem_of
-from gpulb.jobs.calls import call_of, route_of
+from gpulb.jobs.calls import call_of, listed_among, route_of
 from gpulb.jobs.contents import Draft
 from gpulb.jobs.errors import STORAGE_ERRORS, not_found
 from gpulb.jobs.recorder import Recorder
@@ -20,6 +21,9 @@ from gpulb.jobs.trouble import RETRY_AFTER
 from gpulb.proxy.site import Site
 from gpulb.wire.jsonbody import Json
 
+log = logging.getLogger(__name__)
+
+_RETRY_FAULT_AFTER = 60.0
 _UNFINISHED = {
     Status.CANCELLED: Refusal(410, "batch_cancelled", "The batch was cancelled before this ran."),
     Status.EXPIRED: Refusal(410, "batch_expired", "The batch expired before this ran."),
@@ -47,6 +51,9 @@ class Lifecycle:
             except STORAGE_ERRORS as error:
                 self._store.trouble.report(f"cannot go on with {job_id}", error)
                 await asyncio.sleep(RETRY_AFTER)
+            except Exception:  # A fault with one job must not stop the others.
+                log.exception("%s failed, and will be tried again", job_id)
+                await asyncio.sleep(_RETRY_FAULT_AFTER)
 
     async def _step(self, job: Job) -> None:
         is_whole = job.completed + job.failed == job.total
@@ -91,6 +98,7 @@ class Lifecycle:
             reader = BatchReader(file, job.path, site.config.limits.body, read_call)
             while not reader.is_done:
                 await self._run(line_table.add, job, await asyncio.to_thread(reader.next_page))
+        job.listed_models = listed_among(site, reader.models)
         return reader.problems + [
             problem_of(UNKNOWN_MODEL, number)
             for model, number in reader.models.items()

@@ -72,6 +72,7 @@ class Job:
     expires_at: int
     ended_at: int | None = None
     details: Json = field(default_factory=dict)
+    listed_models: list[str] = field(default_factory=list)
     keep_output_for: int | None = None
     idempotency_key: bytes | None = None
     fingerprint: bytes | None = None

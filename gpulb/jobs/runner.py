@@ -54,7 +54,7 @@ class Runner:
         """Return when every line has a result. If cancelled, stop those that are running."""
         parts = []
         for model, backlog in (await self._database.run(line_table.backlogs, job)).items():
-            feed = self._feeds.setdefault(Destination(job.tenant, job.path, model), Feed())
+            feed = self._feeds.setdefault(Destination.of(job, model), Feed())
             parts.append(part := Part(job, model, feed))
             part.count(backlog, 1)
             feed.turns[part] = None
@@ -111,8 +111,12 @@ class Runner:
             del part.again[: len(lines)]
         else:
             part.last_read = lines[-1][0]
+        is_routable = route_of(self._site, *Destination.of(part.job, part.model))  # Still.
         for line, data in lines:
-            self._send(part, line, data)
+            if is_routable:
+                self._send(part, line, data)
+            else:
+                part.again.append(line)
 
     def _read(self, db: Connection, part: Part, again: list[Line]) -> list[tuple[Line, bytes]]:
         """On the database's thread."""
@@ -179,7 +183,7 @@ class Runner:
                 self._forget(part, delivery)
                 delivery.cancel()
         part.count(part.backlog, -1)
-        destination = Destination(part.job.tenant, part.job.path, part.model)
+        destination = Destination.of(part.job, part.model)
         if self._feeds.get(destination) is part.feed and not part.feed.backlog.requests:
             del self._feeds[destination]
 

@@ -29,6 +29,7 @@ CREATE TABLE jobs (
     expires_at INTEGER NOT NULL,
     ended_at INTEGER,
     details TEXT NOT NULL,           -- A JSON object: the fields that only clients read.
+    listed_models TEXT NOT NULL,     -- A JSON list: those of its models that the fleet listed.
     keep_output_for INTEGER,
     idempotency_key BLOB,
     fingerprint BLOB,

@@ -145,6 +145,36 @@ async def test_a_model_that_is_down_waits_and_holds_up_no_other(start_jobs, star
     assert counts(await rig.ended(batch)) == (305, 305, 0)
 
 
+async def test_lines_wait_for_their_own_model_when_only_another_is_left(
+    start_jobs, start_engine, engine
+):
+    own = await start_engine(lambda call: call.hang(), models=("n",))
+    rig = await start_jobs(engine, own)
+    batch = await rig.submit(requests(30, model="n"))
+    await until(lambda: own.calls)
+    await rig.lb.reload(backends=[engine.url])
+    await own.kill()
+    await rig.lb.settled()
+    assert await rig.lb.metric("gpulb_job_backlog_requests", pool="") == 30
+
+    own.handler = replies(b'{\r\n"from": "own"\n}')
+    await own.start()
+    await rig.lb.reload(backends=[engine.url, own.url])
+    lines = await rig.lines((await rig.ended(batch)).output_file_id)
+    assert ([it["response"]["body"] for it in lines], engine.calls) == ([{"from": "own"}] * 30, [])
+
+
+async def test_a_batch_accepted_before_any_model_is_known(start_jobs, start_engine, engine):
+    other = await start_engine(models=("n",))
+    for it in (engine, other):
+        await it.kill()
+    rig = await start_jobs(engine, other)
+    batch = await rig.submit(requests(5))
+    await until(lambda: len(rig.lb.scheduler.tickets) == 5)
+    await engine.start()
+    assert counts(await rig.ended(batch)) == (5, 5, 0)
+
+
 async def test_cancelling_stops_running_lines_and_keeps_finished_ones(rig, engine):
     batch = await rig.submit([*requests(3), request("slow")])
     await rig.reaches(batch, lambda it: it.request_counts.completed == 3)

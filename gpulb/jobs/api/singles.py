@@ -6,7 +6,7 @@ from functools import partial
 from gpulb.core.refusal import UNKNOWN_MODEL, Refusal, RefusedError
 from gpulb.jobs import job_table, line_table
 from gpulb.jobs.api.common import PRIVATE, id_of, idempotency, send, tenant_of
-from gpulb.jobs.calls import call_of, line_of, route_of
+from gpulb.jobs.calls import call_of, line_of, listed_among, route_of
 from gpulb.jobs.contents import Draft
 from gpulb.jobs.errors import not_found
 from gpulb.jobs.queue import JobQueue
@@ -48,6 +48,7 @@ async def submit(queue: JobQueue, call: MountedCall) -> None:
         line = line_of(call_of(site, job, body), 1, "", 0, len(body))
         if route_of(site, job.tenant, job.path, line.model) is None:
             raise RefusedError(UNKNOWN_MODEL)
+        job.listed_models = listed_among(site, [line.model])
         job.queued_tokens = line.prompt_tokens + line.output_tokens
         job.idempotency_key, job.fingerprint = await asyncio.to_thread(idempotency, call, body)
         await draft.write(body, is_last=True)
