@@ -98,4 +98,5 @@ def _answer(report: Report, node: Node | None, peer: str) -> Answer:
     if node is None:
         return Answer(peer)
     backend, superseded = node.backend, node.report.agent != report.agent
-    return Answer(peer, backend.state, backend.reason, backend.in_flight, superseded)
+    in_flight = backend.in_flight + backend.replicas_in_flight
+    return Answer(peer, backend.state, backend.reason, in_flight, superseded)

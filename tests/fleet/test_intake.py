@@ -9,7 +9,7 @@ from aiohttp.test_utils import TestClient, TestServer
 from gpulb.wire import report as wire
 from gpulb.wire import report_gate
 from gpulb.wire.report import Registration
-from tests.fleet.intake_rig import SECRET, URL, Rig, report
+from tests.fleet.intake_rig import SECRET, URL, Rig, hold_request, report
 
 
 @pytest.fixture
@@ -57,6 +57,13 @@ async def test_the_protocol_is_as_documented(rig, push):
 async def test_a_report_without_a_backend_only_learns_its_address(rig, push):
     assert await (await push(document(backend=None))).json() == {"address": "127.0.0.1"}
     assert not rig.scheduler.backends
+
+
+async def test_the_answer_counts_the_requests_of_every_replica(rig, push):
+    backend = rig.hear()
+    hold_request(backend)
+    rig.scheduler.fleet.replicas_reported(backend, 2, rig.now)
+    assert (await (await push(document())).json())["in_flight"] == 3
 
 
 async def test_both_secrets_hold_during_a_rotation_and_one_after_it(rig, push):
