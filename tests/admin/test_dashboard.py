@@ -140,7 +140,9 @@ async def test_a_burst_is_one_event_but_each_backends_story_stays_in_order(
     ]
 
 
-async def test_events_are_bounded(lb):
+async def test_events_are_bounded(lb, monkeypatch):
+    # Half a character in the captured log would crash the parallel runner.
+    monkeypatch.setattr(logging.getLogger("gpulb"), "propagate", False)
     for number in range(MOST_EVENTS + 1):
         logging.getLogger("gpulb.anything").warning("%d \ud800%s", number, "x" * 1000)
     texts = await event_texts(lb)
