@@ -1,9 +1,27 @@
 """Wires in what replicas share."""
 
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Iterable
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from prometheus_client.registry import Collector
+
 from gpulb.app.agents import Agents
-from gpulb.app.feature import Feature
+from gpulb.app.feature import Feature, Json
 from gpulb.app.jobs import Jobs
+from gpulb.core.config import Config
+from gpulb.core.section import ConflictError
+from gpulb.core.sections.replicas import ReplicasConfig
+from gpulb.metrics.replicas import ReplicaFigures, ReplicasCollector
 from gpulb.proxy.gateway import Gateway
+
+if TYPE_CHECKING:
+    from gpulb.app.replica_jobs import ReplicaJobs
+    from gpulb.fleet.replicas.link import Link
+    from gpulb.fleet.replicas.update import DrainState
 
 
 class Replicas(Feature):
@@ -11,7 +29,112 @@ class Replicas(Feature):
 
     def __init__(self, gateway: Gateway, agents: Agents, jobs: Jobs) -> None:
         super().__init__(gateway.site.scheduler)
+        self._gateway = gateway
+        self._agents = agents
+        self._jobs = jobs
+        self._link: Link | None = None
+        self._job_routes: ReplicaJobs | None = None
+        self._inherited_drains: list[DrainState] = []
+        self._changed = asyncio.Event()
+        self._has_tried = asyncio.Event()
+        self._is_retired = False
 
     def is_actor(self) -> bool:
         """Whether this process is the one that drives autoscaling."""
-        return True
+        if self.scheduler.config.replicas is None:
+            return True
+        link = self._link
+        return link is not None and link.wants_lease and link.lease.is_held(monotonic())
+
+    def check(self, config: Config) -> None:
+        check_replicas(config)
+
+    def reconfigured(self) -> None:
+        in_use = self._link.config if self._link else None
+        if _group(self.scheduler.config.replicas) != _group(in_use):
+            self._changed.set()
+
+    async def run(self) -> None:
+        while True:
+            self._changed.clear()
+            if config := self.scheduler.config.replicas:
+                await self._share(config)
+            else:
+                self._has_tried.set()
+                await self._changed.wait()
+
+    async def warm_up(self) -> None:
+        await self._has_tried.wait()
+
+    async def retire(self) -> None:
+        """It goes on publishing its load, since its requests go on too."""
+        self._is_retired = True
+        if self._link:
+            self._link.wants_lease = False
+
+    def collectors(self) -> Iterable[Collector]:
+        return [ReplicasCollector(self._figures)]
+
+    def extend_status(self, status: Json) -> None:
+        status["replicas"] = None
+        if not (self._link and self._job_routes):
+            return
+        link, count = self._link, len(self._link.sharing.others) + 1
+        status["replicas"] = {"connected": link.is_connected, "count": count, "error": link.error}
+        for backend in status["backends"]:
+            backend["in_flight"] += link.sharing.load.in_flight.get(backend["url"], 0)
+        for pool in status["pools"]:
+            pool["queued"] += self.scheduler.queued_at_replicas.get(pool["name"], 0)
+        self._job_routes.extend_status(status)
+
+    def hand_over(self) -> Json:
+        return {"drains": self._link.sharing.drains.states} if self._link else {}
+
+    def take_over(self, state: Json) -> None:
+        self._inherited_drains = [tuple(drain) for drain in state.get("drains", ())]
+
+    async def _share(self, config: ReplicasConfig) -> None:
+        """Until a reload names another group of replicas, or none."""
+        from gpulb.app.replica_jobs import ReplicaJobs
+        from gpulb.fleet.replicas.link import Link
+
+        job_routes = ReplicaJobs(self._gateway, self._jobs, lambda: link.jobs_owner)
+        link: Link = Link(config, self._gateway.site, self._agents.nodes, job_routes.as_owner)
+        link.wants_lease = not self._is_retired
+        link.sharing.drains.inherit(self._inherited_drains, monotonic())
+        self._link, self._job_routes, self._inherited_drains = link, job_routes, []
+        try:
+            async with asyncio.TaskGroup() as group:
+                tasks = [group.create_task(part.run()) for part in (link, job_routes)]
+                await link.has_tried.wait()
+                self._has_tried.set()
+                await self._changed.wait()
+                for task in tasks:
+                    task.cancel()
+        finally:
+            self._link = self._job_routes = None
+            link.sharing.close(monotonic())
+
+    def _figures(self) -> ReplicaFigures | None:
+        if (link := self._link) is None:
+            return None
+        return ReplicaFigures(link.is_connected, len(link.sharing.others) + 1, self.is_actor())
+
+
+def check_replicas(config: Config) -> None:
+    """Raises ConflictError. It also loads redis-py, which is slow, while off the event loop."""
+    if config.replicas is None:
+        return
+    key = ("replicas", "redis")
+    try:
+        from gpulb.fleet.replicas.store import Store, StoreError
+    except ImportError:
+        raise ConflictError(key, "needs redis-py: pip install 'gpulb[redis]'") from None
+    try:
+        Store(config.replicas, replica="")
+    except StoreError as error:
+        raise ConflictError(key, f"has an option that cannot be used: {error}") from None
+
+
+def _group(config: ReplicasConfig | None) -> tuple[str, str] | None:
+    return (config.redis, config.namespace) if config else None

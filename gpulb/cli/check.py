@@ -4,6 +4,7 @@ from pathlib import Path
 
 from gpulb.admin.words import counted
 from gpulb.app.autoscale import check_autoscale
+from gpulb.app.replicas import check_replicas
 from gpulb.app.setup import ConfigSource
 from gpulb.cli.errors import CommandError, UsageError
 from gpulb.cli.probe import describe_findings, probe_backends
@@ -24,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     try:
-        config = ConfigSource(args.config).load([check_autoscale])
+        config = ConfigSource(args.config).load([check_autoscale, check_replicas])
     except ConfigError as error:
         raise UsageError(error) from None
     if args.json:

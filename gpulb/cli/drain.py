@@ -9,7 +9,7 @@ from gpulb.cli.admin_client import AdminClient, add_admin_argument
 from gpulb.cli.errors import CommandError, UsageError
 
 _POLL_INTERVAL = 0.25
-_REPLICA_LAG = 1.0  # Another replica may send a last request before it hears of the drain.
+_REPLICA_LAG = 2.0  # Another replica may hear of the drain, or be heard again, this much later.
 _LONGEST_OUTAGE = 10.0
 
 
@@ -45,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _wait_until_empty(admin: AdminClient, name: str) -> Any:
     """Its last entry in the status, or None if it has left the fleet."""
-    empty_since = None
+    empty_since, has_warned = None, False
     while True:
         status, now = _status(admin), time.monotonic()
         entries = [backend for backend in status["backends"] if backend["name"] == name]
@@ -53,11 +53,15 @@ def _wait_until_empty(admin: AdminClient, name: str) -> Any:
             return None
         if any(entry["state"] != "draining" and not entry["drained"] for entry in entries):
             raise CommandError(f"{name} was undrained before it was empty")
-        if any(entry["in_flight"] for entry in entries):
+        replicas = status.get("replicas")
+        if replicas and not replicas["connected"] and not has_warned:
+            has_warned = True
+            print("gpulb: waiting for Redis, to hear of other replicas' requests", file=sys.stderr)
+        if any(entry["in_flight"] for entry in entries) or (replicas and not replicas["connected"]):
             empty_since = None
         else:
             empty_since = empty_since or now
-            if not status.get("replicas") or now - empty_since >= _REPLICA_LAG:
+            if not replicas or now - empty_since >= _REPLICA_LAG:
                 return entries[0]
         time.sleep(_POLL_INTERVAL)
 

@@ -31,9 +31,15 @@ class Simulation:
     """
 
     def __init__(
-        self, trace: Trace, scenario: Scenario, policy: str, rate: float = 1.0, seed: int = 0
+        self,
+        trace: Trace,
+        scenario: Scenario,
+        policy: str,
+        rate: float = 1.0,
+        seed: int = 0,
+        clock: Clock | None = None,
     ) -> None:
-        self.clock = Clock()
+        self.clock = clock or Clock()
         self.nodes: dict[Backend, Node] = {}
         self.replies: list[Reply] = []
         self.missed = 0

@@ -1,0 +1,1 @@
+"""What replicas tell each other, so that they balance as one."""

@@ -1,0 +1,101 @@
+"""Keeps one replica in touch with the rest. No request ever waits for it."""
+
+import asyncio
+import contextlib
+import logging
+import secrets
+import time
+from collections.abc import Callable
+from time import monotonic
+
+from gpulb.core.sections.replicas import ReplicasConfig
+from gpulb.fleet.intake_nodes import Nodes
+from gpulb.fleet.replicas.lease import Lease
+from gpulb.fleet.replicas.sharing import Sharing
+from gpulb.fleet.replicas.store import Store, StoreError
+from gpulb.fleet.replicas.update import INTERVAL, JobsOwner, Update, decode, encode
+from gpulb.proxy.site import Site
+
+log = logging.getLogger(__name__)
+
+RETRY_INTERVAL = 0.5
+_FAREWELL_TIMEOUT = 0.5
+
+
+class Link:
+    def __init__(
+        self,
+        config: ReplicasConfig,
+        site: Site,
+        nodes: Nodes,
+        own_jobs: Callable[[], JobsOwner | None],
+    ) -> None:
+        name = secrets.token_hex(8)
+        self.config = config
+        self.sharing = Sharing(name, site.scheduler, nodes, epoch=time.time() - monotonic())
+        self.lease = Lease()
+        self.wants_lease = True
+        self.is_connected = False
+        self.error: str | None = None
+        self.jobs_owner: JobsOwner | None = None  # If another replica is the one.
+        self.has_tried = asyncio.Event()
+        self._site = site
+        self._own_jobs = own_jobs
+        self._store = Store(config, name)
+        self._has_warned = False
+
+    async def run(self) -> None:
+        """Until cancelled. Then the others hear at once that this replica has gone."""
+        task = asyncio.current_task()
+        assert task is not None
+        try:
+            while not task.cancelling():  # A timeout inside redis-py can swallow a cancellation.
+                await self._exchange()
+                self.has_tried.set()
+                await asyncio.sleep(INTERVAL if self.is_connected else RETRY_INTERVAL)
+        finally:
+            self.lease.lost()
+            last = self.sharing.tell(monotonic())
+            last.is_last = True
+            with contextlib.suppress(StoreError, TimeoutError):
+                async with asyncio.timeout(_FAREWELL_TIMEOUT if self.is_connected else 0):
+                    await self._store.exchange(encode(last), self._site.secret, wants_lease=False)
+            await self._store.disconnect()
+
+    async def _exchange(self) -> None:
+        site, asked_at = self._site, monotonic()
+        update = self.sharing.tell(asked_at)
+        update.jobs = self._own_jobs()
+        try:
+            answer = await self._store.exchange(
+                encode(update), site.secret, wants_lease=self.wants_lease
+            )
+        except StoreError as error:
+            if self.error is None:
+                log.warning("out of touch with other replicas, so balancing alone: %s", error)
+            self.is_connected, self.error = False, str(error)
+            self.sharing.hear((), monotonic())
+            return
+        if not self.is_connected:
+            log.info("in touch with other replicas through Redis")
+        self.is_connected, self.error = True, None
+        if answer.secret != site.secret:
+            site.use_secret(answer.secret)
+        if answer.has_lease:
+            self.lease.granted(asked_at, monotonic())
+        else:
+            self.lease.lost()
+        self.sharing.hear(self._readable(answer.updates), monotonic())
+        owners = (other.jobs for other in self.sharing.others.values() if other.jobs)
+        self.jobs_owner = next(owners, None)
+
+    def _readable(self, messages: list[bytes]) -> list[Update]:
+        updates = []
+        for message in messages:
+            try:
+                updates.append(decode(message))
+            except ValueError:
+                if not self._has_warned:
+                    log.warning("ignoring updates in Redis that this release cannot read")
+                self._has_warned = True
+        return updates

@@ -1,0 +1,50 @@
+"""Adds up the other replicas' requests on each backend, and in each queue."""
+
+from collections import Counter
+from collections.abc import Collection
+from itertools import chain
+
+from gpulb.core.backend import Backend
+from gpulb.core.scheduler import Scheduler
+from gpulb.fleet.replicas.update import Update
+
+
+class SharedLoad:
+    def __init__(self, scheduler: Scheduler) -> None:
+        self.in_flight: dict[str, int] = {}  # The others' requests, by backend URL.
+        self._scheduler = scheduler
+
+    def tell(self, update: Update) -> None:
+        roster = self._scheduler.backends
+        backends = chain(roster, roster.leaving())
+        update.in_flight = {it.url: it.in_flight for it in backends if it.in_flight}
+        update.queued = dict(self._scheduler.line.by_pool())
+
+    def add_up(self, others: Collection[Update], now: float) -> None:
+        """`others` are the latest updates of all the replicas that are still heard."""
+        scheduler, totals = self._scheduler, dict[str, int]()
+        for other in others:
+            for url, count in other.in_flight.items():
+                totals[url] = totals.get(url, 0) + count
+        self.in_flight = totals
+        waiting = [other for other in others if other.queued]
+        scheduler.queued_at_replicas = sum((Counter(it.queued) for it in waiting), Counter[str]())
+        rivals = sum(other.is_placing for other in others)
+        for backend in scheduler.backends:
+            count = totals.get(backend.url, 0)
+            if waiting:
+                count += sum(_owed(backend, other, len(others) + 1) for other in waiting)
+            known = (backend.replicas_in_flight, backend.rivals, backend.announced)
+            if known != (count, rivals, backend.in_flight):
+                scheduler.fleet.replicas_reported(backend, count, now, rivals)
+
+
+def _owed(backend: Backend, other: Update, replicas: int) -> int:
+    """Places left free for a replica that waits with less than its share of `max_concurrency`.
+
+    Whoever frees a place knows of it first, and could otherwise keep it for ever.
+    """
+    if backend.config.max_concurrency is None or backend.drains:
+        return 0
+    short = backend.config.max_concurrency // replicas - other.in_flight.get(backend.url, 0)
+    return max(0, min(short, other.queued.get(backend.pool, 0)))

@@ -1,0 +1,49 @@
+"""Counts what a tenant uses at any replica against its limits at all of them."""
+
+from collections import Counter
+
+from gpulb.core.tenants import Accounts
+from gpulb.fleet.replicas.update import TenantUse, Update
+
+
+class SharedTenants:
+    def __init__(self, accounts: Accounts) -> None:
+        self._accounts = accounts
+        self._told: dict[str, tuple[int, int, int]] = {}
+        self._heard: dict[str, dict[str, TenantUse]] = {}  # By replica, then by tenant.
+
+    def tell(self, update: Update, is_whole: bool, now: float) -> None:
+        if is_whole:
+            self._told = {}
+        for account in self._accounts:
+            name = account.config.name
+            counts = len(account.tickets), account.own_requests, account.own_tokens
+            if counts != self._told.get(name):
+                self._told[name] = counts
+                update.tenants[name] = (*counts, *account.spent(now))
+
+    def hear(self, update: Update, now: float) -> None:
+        heard = self._heard.setdefault(update.replica, {})
+        for name, use in update.tenants.items():
+            if (account := self._accounts.get(name)) is None:
+                continue
+            _, requests, tokens, requests_spent, tokens_spent = use
+            before, heard[name] = heard.get(name), use
+            if before and requests >= before[1]:
+                account.spend(requests - before[1], tokens - before[2], now)
+            else:  # Nothing says when its totals were run up, so take the emptier allowance.
+                ours = account.spent(now)
+                account.spend(max(requests_spent - ours[0], 0), max(tokens_spent - ours[1], 0), now)
+        if update.tenants:
+            self._count_open()
+
+    def forget(self, replica: str) -> None:
+        self._heard.pop(replica, None)
+        self._count_open()
+
+    def _count_open(self) -> None:
+        totals: Counter[str] = Counter()
+        for heard in self._heard.values():
+            totals.update({name: use[0] for name, use in heard.items() if use[0]})
+        for account in self._accounts:
+            account.open_at_replicas = totals[account.config.name]

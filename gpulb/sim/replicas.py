@@ -1,0 +1,104 @@
+"""Replays a trace through several replicas, with their real sharing code, in virtual time."""
+
+import math
+import random
+from collections.abc import Mapping
+
+from gpulb.fleet.replicas.sharing import Sharing
+from gpulb.fleet.replicas.update import INTERVAL, Update
+from gpulb.sim.clock import Clock
+from gpulb.sim.node import Node
+from gpulb.sim.results import Summary, summarize
+from gpulb.sim.scenario import NodeSpec, Scenario
+from gpulb.sim.simulation import Simulation
+from gpulb.sim.trace import Arrival, Trace
+
+ROUND_TRIP = 0.002  # To Redis and back, with the wait for the event loop.
+
+
+class ReplicaSimulation:
+    """Each request goes to a random replica, as behind a TCP balancer. Faults are not modelled."""
+
+    def __init__(
+        self, trace: Trace, scenario: Scenario, rate: float, replicas: int, *, share: bool
+    ) -> None:
+        rng = random.Random(0)
+        parts: list[list[Arrival]] = [[] for _ in range(replicas)]
+        for arrival in trace:
+            rng.choice(parts).append(arrival)
+        self._clock = Clock()
+        self._requests = len(trace)
+        self._slo = scenario.slo
+        self._replicas: list[_Replica] = []
+        for seed, part in enumerate(filter(None, parts)):
+            nodes = self._replicas[0].nodes.values() if self._replicas else ()
+            engines = {node.backend.name: node for node in nodes}
+            self._replicas.append(_Replica(part, scenario, rate, seed, self._clock, engines))
+        for replica in self._replicas if share else ():
+            replica.join(self._replicas, rng.uniform(0, INTERVAL))
+
+    @property
+    def missed(self) -> int:
+        return sum(replica.missed for replica in self._replicas)
+
+    def run(self, most_misses: float = math.inf) -> None:
+        """Run until every request has ended, or more than `most_misses` have missed the SLO."""
+        is_over = False
+
+        def look() -> None:
+            nonlocal is_over
+            ended = sum(len(replica.replies) for replica in self._replicas)
+            is_over = ended == self._requests or self.missed > most_misses
+
+        for replica in self._replicas:
+            replica.on_reply = look
+        while not is_over:
+            self._clock.step()
+
+    def summary(self) -> Summary:
+        return summarize([reply for it in self._replicas for reply in it.replies], self._slo)
+
+
+class _Replica(Simulation):
+    def __init__(
+        self,
+        trace: Trace,
+        scenario: Scenario,
+        rate: float,
+        seed: int,
+        clock: Clock,
+        engines: Mapping[str, Node],
+    ) -> None:
+        """`engines` are the first replica's nodes, by name, and empty for that one."""
+        self._engines = engines
+        self._name = f"replica-{seed}"
+        self._unread: list[Update] = []
+        super().__init__(trace, scenario, "token_aware", rate, seed, clock)
+
+    def add_node(self, spec: NodeSpec) -> Node:
+        node = super().add_node(spec)
+        if first := self._engines.get(spec.name):
+            self.nodes[node.backend] = node = _SameEngine(first, node, self)
+        return node
+
+    def join(self, group: list["_Replica"], first_exchange: float) -> None:
+        sharing = Sharing(self._name, self.scheduler)
+
+        def exchange(now: float) -> None:
+            update = sharing.tell(now)
+            for other in group:
+                if other is not self:
+                    other._unread.append(update)
+            news, self._unread = self._unread, []
+            self.clock.at(now + ROUND_TRIP, lambda then: sharing.hear(news, then))
+            self.clock.at(now + ROUND_TRIP + INTERVAL, exchange)
+
+        self.clock.at(first_exchange, exchange)
+
+
+class _SameEngine(Node):
+    """Another replica's view of a node: its own probes and counts, and the same engine."""
+
+    def __init__(self, first: Node, own: Node, replica: Simulation) -> None:
+        super().__init__(first.engine.spec, own.backend, replica.scheduler, replica.clock)
+        self.engine, self._calls, self._alarm = first.engine, first._calls, first._alarm
