@@ -145,7 +145,6 @@ async def test_every_alert_sees_its_trouble(scene, tmp_path):
         backends=[{"url": dead.url, "pool": "lost"}],
         pools={"found": {"discovery": {"file": "missing"}}, "scaled": {"autoscale": scaling}},
         jobs={"dir": tmp_path / "jobs"},
-        replicas={"redis": f"redis://127.0.0.1:{dead.port}"},
     )
     await dead.kill()
     scene.agent(broken, faulty, fault="XID 79", throttles=("thermal",))
@@ -153,7 +152,11 @@ async def test_every_alert_sees_its_trouble(scene, tmp_path):
     broken.write({"backends": []})
     broken.signal(signal.SIGHUP)
 
-    crowded = await scene.gpulb("crowded", backends=[{"url": slow.url, "max_concurrency": 1}])
+    crowded = await scene.gpulb(
+        "crowded",
+        backends=[{"url": slow.url, "max_concurrency": 1}],
+        replicas={"redis": f"redis://127.0.0.1:{dead.port}"},
+    )
     await scene.prometheus.wait_for_data("count(up == 1) == 2", "count(gpulb_agent_up) == 2")
     leaving.cancel()
     slow.hang()
