@@ -56,12 +56,11 @@ class Daemon:
         self._access_log = AccessLog()
         traffic = TrafficCollector(self.scheduler)
         self.site.recorders += [traffic.record, self._access_log.record]
-        self._features, agents_app = build_features(self._gateway, traffic)
+        self._features, self._new_agent_connection = build_features(self._gateway, traffic)
         admin = AdminApi(self, [route for it in self._features for route in it.admin_routes()])
-        self._runners = {
-            name: web.AppRunner(app, access_log=None, shutdown_timeout=_LAST_WORDS_TIMEOUT)
-            for name, app in (("admin", admin.app), ("agents", agents_app))
-        }
+        self._admin = web.AppRunner(
+            admin.app, access_log=None, shutdown_timeout=_LAST_WORDS_TIMEOUT
+        )
 
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
@@ -105,8 +104,7 @@ class Daemon:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
-        for runner in self._runners.values():
-            await runner.cleanup()
+        await self._admin.cleanup()
         await self._prober.stop()
         self.site.close_idle_connections()
         self.site.clock.stop()
@@ -155,7 +153,7 @@ class Daemon:
             self._gateway.local.is_closing = True
             self.listeners.close("clients")
             systemd.notify("STOPPING=1")
-        elif admin := self._runners["admin"].server:
+        elif admin := self._admin.server:
             admin.pre_shutdown()  # Or a kept-alive scrape would go on reading this process.
         log.info("stopping; %d requests to finish", len(self.scheduler.tickets))
         connections = self._gateway.retire(UPGRADE_IDLE_LIMIT if self.is_handing_over else 0)
@@ -171,8 +169,7 @@ class Daemon:
         config, state = self._setup.config, self._predecessor.state
         self._source.load([feature.check for feature in self._features])
         self._access_log.write_to(self._setup.access_log)
-        for runner in self._runners.values():
-            await runner.setup()
+        await self._admin.setup()
         for feature in self._features:
             if feature.name in state.get("features", {}):
                 feature.take_over(state["features"][feature.name])
@@ -221,10 +218,12 @@ class Daemon:
             raise StartError(f"cannot write {setup.config.pid_file}: {error.strerror}") from None
 
     async def _listen(self, setup: Setup) -> None:
+        assert self._admin.server is not None
         protocols: dict[str, Callable[[], asyncio.BaseProtocol]] = {
-            name: runner.server for name, runner in self._runners.items() if runner.server
+            "clients": self._gateway.new_connection,
+            "admin": self._admin.server,
+            "agents": self._new_agent_connection,
         }
-        protocols["clients"] = self._gateway.new_connection
         await self.listeners.commit(
             setup.listeners, protocols, setup.certificates.listeners, setup.config.timeouts.client
         )

@@ -1,6 +1,7 @@
 """Which optional parts the daemon has, and how they are joined to each other."""
 
-from aiohttp import web
+import asyncio
+from collections.abc import Callable
 
 from gpulb.app.agents import Agents
 from gpulb.app.autoscale import Autoscale
@@ -16,8 +17,8 @@ from gpulb.proxy.gateway import Gateway
 
 def build_features(
     gateway: Gateway, traffic: TrafficCollector
-) -> tuple[list[Feature], web.Application]:
-    """The features, in the order in which they take over, and the app for the agents' port."""
+) -> tuple[list[Feature], Callable[[], asyncio.Protocol]]:
+    """The features, in the order in which they take over, and what serves the agents' port."""
     site = gateway.site
     agents = Agents(site.scheduler)
     jobs = Jobs(gateway)
@@ -31,4 +32,4 @@ def build_features(
         replicas,
         Dashboard(site, traffic),  # Last, since it sums up what the others add to the status.
     ]
-    return features, agents.web_app
+    return features, agents.intake.port.new_connection

@@ -248,7 +248,8 @@ def relay_for(leg: Leg, status: int, headers: Headers) -> Relay:
     call, fields = exchange.call, dict(headers)
     relayed = relayed_headers(headers, exchange.site.reply_headers_of(backend))
     content_type = fields.get(b"content-type", b"").lower()
-    length = int(fields[b"content-length"]) if b"content-length" in fields else None
+    declared = fields.get(b"content-length")  # The parser allows any number of leading zeros.
+    length = None if declared is None else int(declared.strip().lstrip(b"0") or 0)
     if status == 101:
         return TunnelRelay(leg, status, relayed, None)
     if status >= 400 and call.method != b"HEAD":

@@ -164,6 +164,8 @@ class Upstream(asyncio.Protocol):
     def on_headers_complete(self) -> None:
         assert self._parser is not None
         status, headers, self._headers = self._parser.get_status_code(), self._headers, []
+        if status < 100:
+            raise ValueError("no such status")
         if status < 200 and status != 101:
             return
         self._head, self._in_body = (status, headers), True

@@ -160,7 +160,11 @@ class ContinuedStream(CompletionStream):
             self._add_earlier_tokens(usage)
         choices = objects(payload["choices"])
         is_empty = choices and not [choice for choice in choices if self._splice(choice)]
-        rewritten = b"" if is_empty else b"data: %b\n\n" % orjson.dumps(payload)
+        try:
+            rewritten = b"" if is_empty else b"data: %b\n\n" % orjson.dumps(payload)
+        except orjson.JSONEncodeError:  # It reads deeper nesting than it writes.
+            self.failure = StreamFailure(Outcome.ERROR)
+            return b""
         return super()._read_payload(rewritten, payload)
 
     def _splice(self, choice: Json) -> bool:

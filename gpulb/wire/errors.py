@@ -44,7 +44,8 @@ def outcome_of_error(payload: Json) -> Outcome | None:
     if not payload.get("error") and "error" not in (payload.get("object"), payload.get("type")):
         return None
     details = member(payload, "error") or payload
-    words = f"{details.get('type')} {details.get('error_type')} {details.get('error')}".lower()
+    texts = map(details.get, ("type", "error_type", "error"))
+    words = " ".join(text for text in texts if isinstance(text, str)).lower()
     if "overloaded" in words:  # TGI gives these the code 422.
         return Outcome.OVERLOADED
     status = count(details.get("code")) or count(details.get("http_status_code")) or 0

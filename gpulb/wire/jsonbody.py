@@ -103,4 +103,7 @@ def _skip_separators(text: str, position: int) -> int:
 
 
 def _encode_member(key: str, value: object) -> bytes:
-    return json.dumps({key: value}, separators=(",", ":"))[1:-1].encode()
+    try:
+        return json.dumps({key: value}, separators=(",", ":"))[1:-1].encode()
+    except RecursionError:
+        raise _too_deep() from None

@@ -74,7 +74,8 @@ class Prompt:
         self._parts += len(items)
         for item in items[:room]:
             if type(item) is dict and len(item) == 2 and type(text := item.get("content")) is str:
-                self._add_message(f"{item.get('role')}\n{text}".encode("utf-8", "replace"))
+                role = role if type(role := item.get("role")) is str else ""
+                self._add_message(f"{role}\n{text}".encode("utf-8", "replace"))
             else:
                 self._add(item, depth)
         if len(items) > room:
