@@ -34,9 +34,9 @@ class Agents(Feature):
         self._names = Names()
         self._config_changed = asyncio.Event()
         self._started_at = time.monotonic()
+        self._is_retiring = False
         self.nodes = Nodes(scheduler, self._names.known_as)
         self.intake = Intake(scheduler, self.nodes.apply)
-        self.web_app = self.intake.app
 
     def instance_id(self, backend: Backend) -> str | None:
         """Its machine's id in the cloud, if its agent has told it."""
@@ -50,16 +50,18 @@ class Agents(Feature):
                 self.nodes.forget(node, time.monotonic())
 
     async def run(self) -> None:
-        async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._match_names())
-            tasks.create_task(LoadPoller(self.scheduler, self._has_other_reader).run())
-            while not self.intake.retiring:  # After that, agents talk to our successor.
-                self.nodes.age(time.monotonic())
-                self.intake.replays.age(time.time())
-                await asyncio.sleep(_AGE_INTERVAL)
+        with contextlib.closing(self.intake.port):
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._match_names())
+                tasks.create_task(LoadPoller(self.scheduler, self._has_other_reader).run())
+                while not self._is_retiring:  # After that, agents talk to our successor.
+                    self.nodes.age(time.monotonic())
+                    self.intake.replays.age(time.time())
+                    await asyncio.sleep(_AGE_INTERVAL)
 
     async def retire(self) -> None:
-        self.intake.retiring = True
+        self._is_retiring = True
+        self.intake.port.keeps_connections = False  # An agent's next one reaches our successor.
 
     def collectors(self) -> Iterable[Collector]:
         return [TelemetryCollector(self.scheduler.backends, self._is_up, self.intake.results)]
@@ -125,7 +127,7 @@ class Agents(Feature):
         return not node.is_silent(time.monotonic()) if node else None
 
     def _has_other_reader(self, backend: Backend) -> bool:
-        if self.intake.retiring:
+        if self._is_retiring:
             return True
         node, now = self.nodes.of(backend), time.monotonic()
         if node is None:  # Just after a start, its agent may not have been heard yet.

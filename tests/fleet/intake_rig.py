@@ -3,10 +3,9 @@
 import asyncio
 import itertools
 import time
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager, closing, suppress
 from dataclasses import replace
 
-from aiohttp.test_utils import TestServer
 from prometheus_client import CollectorRegistry
 
 from gpulb.app.agents import Agents
@@ -77,12 +76,20 @@ class Rig:
         self.agents.nodes.age(self.now)
 
     @asynccontextmanager
+    async def listening(self, port=0):
+        """Take reports at `url`."""
+        loop, intake = asyncio.get_running_loop(), self.agents.intake.port
+        server = await loop.create_server(intake.new_connection, "127.0.0.1", port)
+        self.port = server.sockets[0].getsockname()[1]
+        self.url = f"http://127.0.0.1:{self.port}"
+        with closing(intake), closing(server):
+            yield self
+
+    @asynccontextmanager
     async def serving(self, port=0):
-        """Take reports at `url`, in real time. Every backend passes its probes."""
-        async with TestServer(self.agents.web_app, port=port) as server:
-            self.url, self.port = f"http://127.0.0.1:{server.port}", server.port
-            async with running(self._keep_time()):
-                yield self
+        """Take reports in real time. Every backend passes its probes."""
+        async with self.listening(port), running(self._keep_time()):
+            yield self
 
     async def _keep_time(self):
         while True:

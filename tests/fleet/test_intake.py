@@ -2,9 +2,9 @@ import hashlib
 import hmac
 import time
 
+import aiohttp
 import orjson
 import pytest
-from aiohttp.test_utils import TestClient, TestServer
 
 from gpulb.wire import report as wire
 from gpulb.wire import report_gate
@@ -19,7 +19,7 @@ def rig():
 
 @pytest.fixture
 async def push(rig):
-    async with TestClient(TestServer(rig.agents.web_app)) as client:
+    async with rig.listening(), aiohttp.ClientSession(rig.url) as client:
 
         async def push(body, secret=SECRET, **options):
             headers = {wire.SIGNATURE_HEADER: wire.sign_report(secret, body)} if secret else {}
