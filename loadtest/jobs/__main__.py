@@ -10,7 +10,7 @@ from gpulb.sim.engine import EngineSpec
 from gpulb.sim.scenario import Scenario, fleet_of
 from gpulb.sim.search import capacity
 from gpulb.sim.trace import Arrival, Trace
-from gpulb.sim.workloads import generate
+from gpulb.sim.workloads import REQUESTS_PER_SECOND, generate
 from loadtest import command
 from loadtest.command import markdown_table, progress
 from loadtest.jobs import daemon, simulated
@@ -19,6 +19,7 @@ from loadtest.jobs.simulated import KINDS, POLICY, Shared, batch_of, peak_rate, 
 PAIR = [EngineSpec(), EngineSpec(speed=0.4, kv_tokens=210_000)]
 LIVE_LOAD = 0.4
 LIVE_WORKLOADS = ("chat", "documents", "short")
+_WARM_UP = 400.0  # Seconds of a workload that are skipped, while its conversations build up.
 _SHARED_COLUMNS = ["live", "batch", "live tokens/s", "lift", "SLO alone", "SLO beside"]
 
 
@@ -30,9 +31,11 @@ def _live(workload: str, args: argparse.Namespace, seconds: float) -> tuple[Trac
     """That many seconds of requests, at 40% of the rate at which 90% still meet the SLO."""
     sample = generate(workload, 3000 * args.pairs, seed=1)
     rate = LIVE_LOAD * capacity(sample, _scenario(args), POLICY)
-    count = math.ceil(1.2 * len(sample) * seconds * rate / sample[-1].time)
-    trace = generate(workload, max(count, len(sample)), seed=2)
-    return [arrival for arrival in trace if arrival.time <= seconds * rate], rate
+    end = _WARM_UP + seconds * rate
+    trace = generate(workload, math.ceil(1.2 * REQUESTS_PER_SECOND * end), seed=2)
+    return [
+        replace(it, time=it.time - _WARM_UP) for it in trace if _WARM_UP <= it.time <= end
+    ], rate
 
 
 def _enough_lines(fleet: Sequence[EngineSpec], name: str, seconds: float) -> list[Arrival]:
@@ -58,7 +61,7 @@ async def _alone(args: argparse.Namespace) -> str:
 
 
 async def _beside(args: argparse.Namespace) -> str:
-    scenario, seconds, rows = _scenario(args), 600, []
+    scenario, seconds, rows = _scenario(args), 400, []
     batches = {name: _enough_lines(PAIR * args.pairs, name, seconds) for name in KINDS}
     for workload in LIVE_WORKLOADS:
         progress(f"beside: {workload}")
