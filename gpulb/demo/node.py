@@ -18,17 +18,19 @@ from gpulb.wire.report import Drain, Registration
 _READING_INTERVAL = 1.0
 _IDLE_CELSIUS, _CELSIUS_AT_WORK = 34, 38
 _IDLE_POWER_SHARE = 0.12
+_SPOT_PRICE_SHARE = 0.4
 
 
 class Card(NamedTuple):
     name: str
     gigabytes: int
     watts: int
+    cost_per_hour: float  # Made up.
     engine: EngineSpec
 
 
-H100 = Card("H100 (modelled)", 80, 700, EngineSpec())
-L40S = Card("L40S (modelled)", 48, 350, EngineSpec(speed=0.4, kv_tokens=210_000))
+H100 = Card("H100 (modelled)", 80, 700, 3.0, EngineSpec())
+L40S = Card("L40S (modelled)", 48, 350, 1.0, EngineSpec(speed=0.4, kv_tokens=210_000))
 
 
 class ModelledGpu:
@@ -92,6 +94,7 @@ class Node:
     def __init__(self, name: str, card: Card, *, spot: bool = False) -> None:
         self.name = name
         self.card = card
+        self.cost_per_hour = card.cost_per_hour * (_SPOT_PRICE_SHARE if spot else 1)
         self.engine = EngineServer(card.engine)
         self.gpu = ModelledGpu(card, self.engine)
         self.cloud = ModelledCloud()

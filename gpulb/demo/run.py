@@ -8,6 +8,7 @@ from contextlib import AsyncExitStack, suppress
 from functools import partial
 
 from gpulb.app.daemon import Daemon
+from gpulb.app.feature import Json
 from gpulb.app.setup import ConfigSource, StartError
 from gpulb.core.config import Config
 from gpulb.core.values import Address
@@ -23,7 +24,7 @@ _SECONDS_TO_JOIN = 20
 async def run_demo(seconds: float | None) -> Tally:
     """Run for `seconds`, or until a signal. Raises StartError."""
     defaults, secret = Config(), secrets.token_hex(16)
-    settings = {
+    settings: Json = {
         "listen": _if_free(defaults.listen),
         "admin": {"listen": _if_free(defaults.admin.listen)},
         "agents": {"listen": "127.0.0.1:0", "secret": secret},
@@ -38,6 +39,11 @@ async def run_demo(seconds: float | None) -> Tally:
             stack.push_async_callback(node.power_off)
             await boot(node)
         await _wait_for_fleet(daemon, len(nodes))
+        # Agents report no prices, so the config adds them, now that the engines have their ports.
+        settings["backends"] = [
+            {"url": node.engine.url, "cost_per_hour": node.cost_per_hour} for node in nodes
+        ]
+        await daemon.reload()
 
         users, story = Users(urls["clients"]), Story(failing, spot, boot)
         view = View(story, users.tally)

@@ -48,7 +48,7 @@ class View:
         self._say("    -H 'Content-Type: application/json' \\")
         self._say(f"""    -d '{{{body}}}'""")
         self._say(f"  {watch}")
-        self._say(f"  {admin_url}/ in a browser, for the dashboard\n")
+        self._say(f"  {admin_url}/ in a browser, for the dashboard (its prices are made up)\n")
 
     @contextmanager
     def showing(self) -> Iterator[None]:

@@ -70,6 +70,10 @@ def test_it_avoids_taken_ports_answers_its_own_curl_line_and_ends_at_ctrl_c(tmp_
             assert json.load(reply)["usage"]["completion_tokens"] == 20
         with urllib.request.urlopen(admin) as reply:
             assert reply.headers.get_content_type() == "text/html"
+        with urllib.request.urlopen(f"{admin}/api/status") as reply:
+            status = json.load(reply)
+        assert status["pools"][0]["cost_per_hour"] > 0
+        assert {"h100-1", "l40s-1"} < {backend["name"] for backend in status["backends"]}
         process.send_signal(signal.SIGINT)
         assert_ends_with_nothing_lost(process)
 
