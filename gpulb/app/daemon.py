@@ -19,7 +19,7 @@ from gpulb.app.fleet_log import FleetLog
 from gpulb.app.listeners import Listeners
 from gpulb.app.pid_file import PidFile
 from gpulb.app.setup import ConfigSource, Setup, StartError, prepare
-from gpulb.app.upgrade import Predecessor, UpgradeError, start_successor
+from gpulb.app.upgrade import Predecessor, start_successor
 from gpulb.config.load import ConfigError
 from gpulb.core.scheduler import Scheduler
 from gpulb.fleet.probes import Prober
@@ -35,6 +35,7 @@ FIRST_PROBES_TIMEOUT = 2.0
 # Closing an idle connection can cross a new request on it. Most clients drop theirs after 5 s.
 UPGRADE_IDLE_LIMIT = 6.0
 _LAST_WORDS_TIMEOUT = 1.0
+_INCOMING = "reload"  # Lists a new config's new backends while they get their first probe.
 
 
 class Daemon:
@@ -119,7 +120,9 @@ class Daemon:
             systemd.notify("RELOADING=1")
             try:
                 await self._reload()
-            except (ConfigError, StartError) as error:
+            except Exception as error:  # Whatever it is, it must not end the process.
+                if not isinstance(error, ConfigError | StartError):
+                    log.exception("the reload failed")
                 self._config_error = str(error)
                 for line in str(error).splitlines():
                     log.error("reload refused, the old config stays: %s", line)
@@ -134,7 +137,7 @@ class Daemon:
             descriptors = [number for _, number in self.listeners.for_successor().values()]
             try:
                 successor = await start_successor(descriptors, self._hand_over)
-            except UpgradeError as error:
+            except Exception as error:  # A fault in handing over must not end the process.
                 self.is_handing_over = False
                 log.error("the upgrade failed, and this process carries on: %s", error)
                 with contextlib.suppress(OSError):
@@ -179,6 +182,8 @@ class Daemon:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(FIRST_PROBES_TIMEOUT):
                     await asyncio.gather(*(feature.warm_up() for feature in self._features))
+        handed_over = state.get("features", {}).get("memory", {}).get("backends", ())
+        if not state or any(it.url not in handed_over for it in self.scheduler.backends):
             await self._prober.first_round(FIRST_PROBES_TIMEOUT)
         self._write_pid_file(self._setup)
         await self._listen(self._setup)
@@ -201,8 +206,10 @@ class Daemon:
             if setup.access_log is not None:
                 os.close(setup.access_log)
             raise
+        await self._meet_new_backends(setup)
         self._setup, self._config_error = setup, None
         self.scheduler.configure(config, setup.policies, monotonic())
+        self.scheduler.fleet.list_backends(_INCOMING, (), monotonic())
         self.site.reconfigure(setup.certificates.backends)
         self._gateway.reconfigure()
         self._access_log.write_to(setup.access_log)
@@ -210,6 +217,13 @@ class Daemon:
             feature.reconfigured()
         await self._listen(setup)
         log.info("reloaded: policy %s, %d backends", config.policy, len(self.scheduler.backends))
+
+    async def _meet_new_backends(self, setup: Setup) -> None:
+        """Those that they replace must serve until these can."""
+        known = self.scheduler.backends
+        if new := [it for it in setup.config.backends if known.at(it.url) is None]:
+            self.scheduler.fleet.list_backends(_INCOMING, new, monotonic())
+            await self._prober.first_round(FIRST_PROBES_TIMEOUT)
 
     def _write_pid_file(self, setup: Setup) -> None:
         try:

@@ -37,10 +37,12 @@ class Fleet:
         self._announced: dict[Backend, tuple[State, str | None]] = {}
         self._eviction_times: dict[Backend, dict[str, float]] = {}
 
-    def list_backends(self, source: str, configs: Iterable[BackendConfig], now: float) -> None:
+    def list_backends(
+        self, source: str, configs: Iterable[BackendConfig], now: float, *, ease_in: bool = True
+    ) -> None:
         """Make `configs` all that `source` (the config file, an agent, a discovery) lists."""
         serving = any(backend.health.ever_reached for backend in self._roster)
-        self._apply(self._roster.replace(source, configs, ease_in=serving), now)
+        self._apply(self._roster.replace(source, configs, ease_in=ease_in and serving), now)
 
     def configure(self, config: Config, now: float) -> None:
         self._apply(self._roster.select(config.pools), now)

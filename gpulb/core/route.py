@@ -147,6 +147,9 @@ class Router:
         backends = ticket.route.match.backends if ticket.route.match else ()
         if ticket.request.continues:  # Ollama starts a new answer, whatever it is sent.
             backends = [b for b in backends if b.info.engine is not Engine.OLLAMA]
+            begun = ticket.attempt or ticket.failures[-1]
+            if ticket.request.model is None:  # It named none, so each would use its own.
+                backends = [b for b in backends if b.models.keys() == begun.backend.models.keys()]
         return [backend for backend in backends if backend not in tried]
 
     def _offer(self, usable: list[Backend]) -> Offer | None:

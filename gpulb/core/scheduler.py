@@ -313,9 +313,8 @@ class Scheduler:
 
 
 def _is_follow_up(ticket: Ticket) -> bool:
-    return (
-        ticket.asked_for is None and not ticket.request.generates and bool(ticket.request.follows)
-    )
+    is_stored = ticket.request.endpoint.path.startswith("/v1/responses/{id}")
+    return is_stored and ticket.asked_for is None
 
 
 def _in_order_of_asking(offer: Offer) -> Offer:

@@ -129,7 +129,8 @@ def _real_cost(request: Request, attempts: list[Attempt]) -> int:
         return 0
     last = attempts[-1]
     if last.usage:  # A continued stream's last prompt holds the text of the earlier attempts.
-        return last.usage.prompt_tokens + last.usage.output_tokens
+        uncounted = 0 if last.outcome is Outcome.OK else last.events  # Its usage may be its first.
+        return last.usage.prompt_tokens + max(last.usage.output_tokens, uncounted)
     if events := sum(attempt.events for attempt in attempts):
         return request.prompt_tokens + events
     if last.outcome is Outcome.CANCELLED:

@@ -52,7 +52,7 @@ def parse_address(value: object) -> Address:
     """Read `HOST:PORT`. A bare port means loopback, and `:PORT` every interface."""
     text = str(value).strip().removeprefix("http://").rstrip("/")
     host, colon, port = text.rpartition(":")
-    if not (port.isascii() and port.isdigit() and int(port) < 65536):
+    if not (text.isascii() and text.isprintable() and port.isdigit() and int(port) < 65536):
         raise ValueError(f"{text!r} is not an address, such as 127.0.0.1:8400")
     if not colon:
         return Address("127.0.0.1", int(port))
@@ -107,7 +107,10 @@ def _secret(text: str) -> str:
 def beside_config(path: Path, info: ValidationInfo) -> Path:
     """A relative path starts at the config file, so it means the same from any directory."""
     directory: Path = (info.context or {}).get("directory") or Path()
-    return (directory / path.expanduser()).absolute()
+    try:
+        return (directory / path.expanduser()).absolute()
+    except RuntimeError:
+        raise ValueError(f"there is no home directory {path.parts[0]}") from None
 
 
 def _listed(value: object) -> object:

@@ -1,9 +1,11 @@
 """One request from its ticket to its last byte. Every forwarded request takes this path."""
 
+import logging
 from time import monotonic
 
 from gpulb.core.refusal import (
     BACKEND_FAILED,
+    INTERNAL_ERROR,
     NO_CAPACITY,
     SHUTTING_DOWN,
     TIMED_OUT,
@@ -21,6 +23,8 @@ from gpulb.wire.continuation import Continuation, plan_continuation
 from gpulb.wire.errors import error_reply
 from gpulb.wire.streams import CompletionStream, Stream
 from gpulb.wire.transcript import Transcript
+
+log = logging.getLogger(__name__)
 
 CLIENT_LEFT = 499
 _FINAL = (Outcome.REJECTED, Outcome.CANCELLED)
@@ -69,7 +73,7 @@ class Exchange:
 
     def start(self) -> None:
         self.reply.source = self
-        self.site.buffered += self._held_bytes
+        self.site.hold(self._held_bytes, self.call.request.tenant)
         self.site.scheduler.submit(self._ticket, monotonic())
 
     # From the Scheduler
@@ -83,6 +87,10 @@ class Exchange:
             message = self._outbound.message(body, backend, origin, model, self.site.config)
         except RefusedError as error:
             self._give_up(Outcome.CANCELLED, error.refusal)
+            return
+        except Exception:  # It would unwind through whichever request made room for this one.
+            log.exception("request %s failed", self._record.id)
+            self._give_up(Outcome.CANCELLED, INTERNAL_ERROR)
             return
         self._leg = Leg(self, attempt, origin)
         self._leg.start(*message)
@@ -199,5 +207,5 @@ class Exchange:
             self._leg = None
 
     def _drop_body(self) -> None:
-        self.site.buffered -= self._held_bytes
+        self.site.hold(-self._held_bytes, self.call.request.tenant)
         self._held_bytes, self.call.body = 0, b""

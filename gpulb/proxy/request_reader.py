@@ -96,7 +96,7 @@ class RequestReader:
     def take_body(self, request: Incoming) -> bytes:
         body = b"".join(request.pieces)
         request.pieces.clear()
-        self._site.buffered -= len(body)
+        self._site.hold(-len(body), request.tenant)
         return body
 
     def _stop(self) -> None:
@@ -154,7 +154,7 @@ class RequestReader:
         waits = request.is_http11 and request.fields.get(b"expect", b"").lower() == b"100-continue"
         if request.refusal is None:
             if request.upload is None:
-                self._check_room(request.length or 0, request.length or 0)
+                self._check_room(request, request.length or 0, request.length or 0)
             self.owes_continue = waits
         elif waits or request.length is None or request.length > _LARGEST_SKIPPED_BODY:
             raise RefusedError(request.refusal)
@@ -167,8 +167,10 @@ class RequestReader:
         if request.upload:
             request.upload.add(piece)
         elif request.refusal is None:
-            self._check_room(request.received, len(piece))
-            self._site.buffered += len(piece)
+            self._check_room(request, request.received, len(piece))
+            if request.local:  # It needs no body, and may need no key.
+                return
+            self._site.hold(len(piece), request.tenant)
             if request.pieces and len(request.pieces[-1]) < 1024:  # Or each byte could cost 40.
                 request.pieces[-1] += piece
             else:
@@ -184,9 +186,9 @@ class RequestReader:
         self.in_body = self.owes_continue = False
         self._unparsed = 0
 
-    def _check_room(self, size: int, more: int) -> None:
+    def _check_room(self, request: Incoming, size: int, more: int) -> None:
         limits = self._site.config.limits
         if size > limits.body:
             raise bad_request("too_large", f"The body exceeds {limits.body} bytes.", 413)
-        if self._site.buffered + more > limits.buffered:
+        if not self._site.has_room(more, request.tenant):
             raise RefusedError(NO_CAPACITY)

@@ -27,6 +27,7 @@ class Site:
         self.clock = Clock(scheduler)
         self.recorders: list[Callable[[Finished], None]] = []
         self.buffered = 0  # Bytes of request bodies held now.
+        self._held_for: dict[str, int] = {}  # By tenant.
         self._origins: WeakKeyDictionary[Backend, Origin] = WeakKeyDictionary()
         self._quiet_until = 0.0
         self.use_secret(secrets.token_bytes(32))
@@ -52,6 +53,20 @@ class Site:
         if tenant not in self._seeds:
             self._seeds[tenant] = tenant_seed(self.secret, tenant)
         return self._seeds[tenant]
+
+    def hold(self, size: int, tenant: str | None) -> None:
+        """Count a body's bytes, or with a negative size give them back."""
+        self.buffered += size
+        if tenant:
+            self._held_for[tenant] = self._held_for.get(tenant, 0) + size
+
+    def has_room(self, size: int, tenant: str | None) -> bool:
+        """No tenant may take the last tenth with more than a tenth, so a flood leaves room."""
+        limit = self.config.limits.buffered
+        free = limit - self.buffered - size
+        if 10 * free < limit and tenant and 10 * self._held_for.get(tenant, 0) > limit:
+            return False
+        return free >= 0
 
     def needs_usage(self, tenant: str | None) -> bool:
         """Only a token limit is worth changing a client's body for."""

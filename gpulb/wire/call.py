@@ -1,6 +1,7 @@
 """A client's request, read once for routing and kept as bytes for sending."""
 
 import hashlib
+import re
 from dataclasses import dataclass
 from urllib.parse import parse_qsl, quote, urlencode
 
@@ -32,6 +33,7 @@ _EVERYDAY_FIELDS = frozenset(
     "temperature top_p stop seed n tools tool_choice response_format user system".split()
 )
 _MOST_FIELDS = 1000
+_OPENS_OBJECT = re.compile(rb"(?:\xef\xbb\xbf)?[ \t\r\n]*+\{").match
 
 
 @dataclass(slots=True)
@@ -55,7 +57,7 @@ class Call:
     def renamed(self, body: bytes, model: str) -> tuple[bytes, bytes]:
         """The target and body with another model name, wherever this request carries it."""
         path, mark, query = self.target.partition(b"?")
-        if "{model}" in self.request.endpoint.path:
+        if self.request.endpoint.standard and "{model}" in self.request.endpoint.path:
             segments = path.split(b"/")
             segments[3] = quote(model, safe="").encode()
             return b"/".join(segments) + mark + query, body
@@ -106,7 +108,7 @@ def _read_opaque(call: Call, content_type: bytes) -> None:
         call.form_model = multipart.find_model(content_type, call.body)
         if call.form_model:
             call.model = call.body[call.form_model].decode(errors="replace")
-    elif call.body[:64].lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{"):
+    elif _OPENS_OBJECT(call.body):
         try:
             fields = parse_object(call.body)
         except RefusedError:
@@ -171,6 +173,9 @@ def _read_generation(call: Call, fields: Json) -> None:
     stream = fields.get("stream")
     request.stream = call.api is Api.OLLAMA if stream is None else bool(stream)
     request.max_tokens = token_limit(fields)
+    if call.api is Api.GENERATE:  # Each engine obeys its own field, and ignores the others.
+        limits = (token_limit({name: value}) or 0 for name, value in fields.items())
+        request.max_tokens = max(limits, default=0) or None
     call.choices = count(fields.get("n")) or 1
     prompts = fields.get("prompt")
     if isinstance(prompts, list) and prompts and isinstance(prompts[0], str | list):

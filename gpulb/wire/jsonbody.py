@@ -13,6 +13,7 @@ from gpulb.core.refusal import bad_request
 Json = dict[str, Any]
 REMOVE = object()
 MOST_VALUES = 4_000_000  # Parsing blocks every other request, for about 25 ns a value.
+_MOST_EDITED_MEMBERS = 10_000  # Repeats included. Each takes a few microseconds.
 
 _SEPARATORS = re.compile(r"[\s,:]*", re.ASCII)
 _SKIPPER = json.JSONDecoder(strict=False, parse_int=len, parse_float=len)
@@ -74,7 +75,9 @@ def edit_object(body: bytes, changes: Mapping[str, object]) -> bytes:
     """Set or REMOVE members of a valid JSON object. New ones go last."""
     pending = {key: value for key, value in changes.items() if value is not REMOVE}
     members: list[bytes] = []
-    for key, raw in _members(body):
+    for position, (key, raw) in enumerate(_members(body)):
+        if position >= _MOST_EDITED_MEMBERS:
+            raise bad_request("too_large", "The body has too many fields.", 413)
         if key not in changes:
             members.append(raw)
         elif key in pending:

@@ -122,3 +122,15 @@ async def test_an_https_backend_needs_a_trusted_certificate(start_daemon, start_
     await until(lambda: lb.backend(engine).state == "ready")
     assert (await lb.chat(stream=True)).body.endswith(DONE)
     assert json.loads((await lb.chat()).body)["choices"]
+
+
+async def test_replacing_a_backend_hands_its_queue_to_the_new_one(start_daemon, start_engine):
+    old, new, other = await start_engine(), await start_engine(), await start_engine(models=["x"])
+    lb = await start_daemon(backends=[{"url": old.url, "max_concurrency": 1}, other.url])
+    old.gate.clear()
+    requests = asyncio.gather(*(lb.chat() for _ in range(5)))
+    await until(lambda: len(lb.scheduler.line) == 4)
+    await lb.reload(backends=[new.url, other.url])
+    old.gate.set()
+    assert {response.status for response in await requests} == {200}
+    assert (len(new.calls), len(other.calls)) == (4, 0)

@@ -103,6 +103,8 @@ MISTAKES = {
     ONE + "tenants:": ":2: tenants: has no value",
     ONE + "tenants: [{name: a, keys: [hunter2]}]": "must be sha256:",
     ONE + "pools: {a: {spill_to: a}}": "leads back to this pool",
+    ONE + "pid_file: ~no-such-user/x": "there is no home directory",
+    ONE + "listen: é..x:1": "is not an address",
     "policy: p2c": "backends: list at least one",
     "# nothing": "is empty",
     "- a": "must be a section",

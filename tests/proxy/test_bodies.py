@@ -127,3 +127,15 @@ async def test_a_form_is_routed_by_its_model_field(start_daemon, start_engine):
         assert b'\0name="model"\r\n\r\nm\xff' in whisper.calls[-1].body
         assert b'name="model"\r\n\r\nlarge-v3\r\n--' in whisper.calls[-1].body
     assert not llm.calls
+
+
+async def test_a_pools_own_route_is_cleaned_and_aliased_too(start_daemon, engine):
+    pools = {"default": {"routes": "/run/{model}", "aliases": {"short": "m"}}}
+    lb = await start_daemon(engine, pools=pools)
+    await lb.exchange(post("/run/x", b" " * 100 + b'{"model":"short","kv_transfer_params":1}'))
+    assert (engine.calls[0].target, engine.calls[0].body) == ("/run/x", b'{"model":"m"}')
+
+
+async def test_repeated_fields_count_toward_the_limit_of_an_edited_body(lb):
+    body = b'{"priority":1' + b',"a":1' * 20_000 + b"}"
+    assert (await lb.exchange(post(CHAT, body))).code == "too_large"

@@ -216,3 +216,13 @@ async def test_streams_move_off_a_lost_backend_unless_they_cannot(
     first.gate.set()
     assert b" world" in (await stuck.response()).body
     await lb.settled()
+
+
+async def test_a_request_that_names_no_model_is_not_continued_by_another(
+    start_daemon, start_engine
+):
+    cut = streams(*words("a"), then="drop")
+    engines = [await start_engine(cut, models=[name]) for name in "ab"]
+    lb = await start_daemon(*engines)
+    assert b"backend_failed" in (await lb.chat(model=None, stream=True)).body
+    assert sum(len(engine.calls) for engine in engines) == 1

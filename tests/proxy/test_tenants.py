@@ -7,7 +7,7 @@ import openai
 import pytest
 
 from tests.support.client import CHAT, post, until
-from tests.support.engine import DONE, ENDING, USAGE, sse, streams, words
+from tests.support.engine import DONE, ENDING, USAGE, replies, sse, streams, words
 
 
 def hashed(key):
@@ -131,3 +131,47 @@ async def test_tenants_share_no_prefix_hashes_and_can_be_kept_out_of_each_others
     assert salts[0] == salts[1] != salts[2]
     await lb.chat(key("b"), cache_salt=salts[0])
     assert engine.calls[-1].json["cache_salt"] not in salts
+
+
+async def test_naming_a_stored_response_opens_no_other_model(start_daemon, start_engine):
+    engines = [await start_engine(), await start_engine(models=["private"])]
+    lb = await start_daemon(*engines, tenants=[tenant("a", models="m")])
+    body = {"input": "x", "previous_response_id": "r"}
+    assert (await lb.post("/v1/embeddings", json=body, headers=key("a"))).status == 404
+
+
+async def test_neither_a_stranger_nor_a_flood_takes_all_the_room_for_bodies(start_daemon, engine):
+    lb = await start_daemon(
+        engine, limits={"buffered": 100_000}, tenants=[tenant("a"), tenant("b")]
+    )
+    await lb.connect(
+        b"GET /health HTTP/1.1\r\nHost: x\r\nContent-Length: 99999\r\n\r\n" + b"x" * 99_990
+    )
+    engine.gate.clear()
+    flood = [asyncio.create_task(lb.chat(key("a"), user="x" * 5000)) for _ in range(30)]
+    await until(lambda: len(engine.calls) + sum(request.done() for request in flood) == 30)
+    light = asyncio.create_task(lb.chat(key("b"), user="x" * 5000))
+    await until(lambda: light.done() or lb.scheduler.accounts.get("b").tickets)
+    engine.gate.set()
+    assert (await light).status == 200
+    assert {response.status for response in await asyncio.gather(*flood)} == {200, 503}
+
+
+async def test_a_cancelled_message_is_not_settled_from_its_opening_usage(start_daemon, engine):
+    start = sse({"type": "message_start", "message": {"usage": {"input_tokens": 5}}})
+    deltas = [sse({"type": "content_block_delta"})] * 98
+    engine.handler = streams(start, *deltas, sse({"type": "last"}), then="hang")
+    lb = await start_daemon(engine, tenants=[tenant("a")])
+    client = await lb.connect(post("/v1/messages", b'{"stream":true}', "x-api-key: a"))
+    await client.reader.readuntil(b"last")
+    client.close()
+    await lb.settled()
+    assert lb.scheduler.accounts.get("a").own_tokens == 105
+
+
+async def test_a_limit_that_the_engine_ignores_does_not_lower_the_charge(start_daemon, engine):
+    engine.handler = replies({"text": "x"})
+    lb = await start_daemon(engine, tenants=[tenant("a")])
+    body = {"max_tokens": 1, "sampling_params": {"max_new_tokens": 9000}}
+    await lb.post("/generate", json=body, headers=key("a"))
+    assert lb.scheduler.accounts.get("a").own_tokens == 9000
