@@ -14,7 +14,7 @@ from gpulb.fleet.replicas.job_port import job_port
 from gpulb.fleet.replicas.update import JobsOwner
 from gpulb.jobs.errors import NOT_OPEN
 from gpulb.jobs.routes import job_route
-from gpulb.proxy.forward import FORWARDED, NotReachedError, forward
+from gpulb.proxy.forward import NotReachedError, forward, may_forward
 from gpulb.proxy.gateway import Gateway
 from gpulb.proxy.incoming import Incoming
 from gpulb.proxy.mount import MountedCall
@@ -32,6 +32,7 @@ class ReplicaJobs:
     def __init__(
         self, gateway: Gateway, jobs: Jobs, other_owner: Callable[[], JobsOwner | None]
     ) -> None:
+        self.is_retired = False
         self._gateway = gateway
         self._scheduler = gateway.site.scheduler
         self._jobs = jobs
@@ -39,9 +40,13 @@ class ReplicaJobs:
         self._port: JobsOwner | None = None
         self._quiet_until = 0.0
 
+    @property
+    def _is_owner(self) -> bool:
+        return self._jobs.owns_directory and not self.is_retired
+
     def as_owner(self) -> JobsOwner | None:
         """What the others are told, if this replica is the owner."""
-        if self._port is None or not self._jobs.owns_directory:
+        if self._port is None or not self._is_owner:
             return None
         status: Json = {"pools": []}
         self._jobs.extend_status(status)
@@ -51,13 +56,13 @@ class ReplicaJobs:
     def claims(self, request: Incoming) -> str | None:
         if self._other_owner() is None and self._scheduler.config.jobs is None:
             return None
-        if self._jobs.owns_directory or FORWARDED in request.fields:
+        if self._is_owner or not may_forward(request):
             return None
         return job_route(request)
 
     async def serve(self, call: MountedCall) -> None:
         deadline, problem = monotonic() + PATIENCE, "no replica owns the jobs directory"
-        while not self._jobs.owns_directory:
+        while not self._is_owner:
             if owner := self._other_owner():
                 try:
                     return await forward(call, owner.url, owner.certificate)
@@ -73,18 +78,18 @@ class ReplicaJobs:
         self._gateway.mounts.insert(0, self)
         try:
             while True:
-                if self._jobs.owns_directory:
+                if self._is_owner:
                     await self._listen()
                 else:
                     self._follow(self._other_owner())
                     await asyncio.sleep(_LOOK_INTERVAL)
         finally:
             self._gateway.mounts.remove(self)
-            if not self._jobs.owns_directory:
+            if not self._is_owner:
                 self._follow(None)
 
     def extend_status(self, status: Json) -> None:
-        if self._jobs.owns_directory or (owner := self._other_owner()) is None:
+        if self._is_owner or (owner := self._other_owner()) is None:
             return
         status["jobs"] = owner.status | {"owns_directory": False}
         for pool in status["pools"]:
@@ -100,7 +105,7 @@ class ReplicaJobs:
         config = self._scheduler.config
         try:
             async with job_port(self._gateway, config) as self._port:
-                while self._jobs.owns_directory and self._scheduler.config is config:
+                while self._is_owner and self._scheduler.config is config:
                     await asyncio.sleep(_LOOK_INTERVAL)
         except OSError as error:
             self._warn(f"other replicas cannot pass on job requests: {error}")

@@ -69,8 +69,8 @@ class Replicas(Feature):
     async def retire(self) -> None:
         """It goes on publishing its load, since its requests go on too."""
         self._is_retired = True
-        if self._link:
-            self._link.wants_lease = False
+        if self._link and self._job_routes:
+            self._link.wants_lease, self._job_routes.is_retired = False, True
 
     def collectors(self) -> Iterable[Collector]:
         return [ReplicasCollector(self._figures)]
@@ -100,7 +100,7 @@ class Replicas(Feature):
 
         job_routes = ReplicaJobs(self._gateway, self._jobs, lambda: link.jobs_owner)
         link: Link = Link(config, self._gateway.site, self._agents.nodes, job_routes.as_owner)
-        link.wants_lease = not self._is_retired
+        link.wants_lease, job_routes.is_retired = not self._is_retired, self._is_retired
         link.sharing.drains.inherit(self._inherited_drains, monotonic())
         self._link, self._job_routes, self._inherited_drains = link, job_routes, []
         try:

@@ -6,10 +6,11 @@ import aiohttp
 from yarl import URL
 
 from gpulb.core.refusal import Refusal, RefusedError
+from gpulb.proxy.incoming import Incoming
 from gpulb.proxy.mount import MountedCall
 from gpulb.wire.http import CORS_REPLY_HEADERS, NOT_FORWARDED
 
-FORWARDED = b"x-gpulb-forwarded"  # Marks a request that must not be handed on again.
+_HOPS = b"x-gpulb-hops"
 BROKE_OFF = Refusal(502, "forwarding_failed", "The server failed before it had answered.")
 _TIMEOUT = aiohttp.ClientTimeout(sock_connect=2, sock_read=300)
 _NOT_RELAYED = NOT_FORWARDED | CORS_REPLY_HEADERS | {b"date", b"vary"}
@@ -17,6 +18,11 @@ _NOT_RELAYED = NOT_FORWARDED | CORS_REPLY_HEADERS | {b"date", b"vary"}
 
 class NotReachedError(Exception):
     """Nothing was done, so the call can be tried again."""
+
+
+def may_forward(request: Incoming) -> bool:
+    """Twice at most: its first stop may be on its way out, and it must not go round in circles."""
+    return request.fields.get(_HOPS) != b"2"
 
 
 async def forward(call: MountedCall, url: str, certificate: str | None) -> None:
@@ -71,9 +77,10 @@ class _Body:
 
 
 def _headers(call: MountedCall) -> list[tuple[str, str]]:
-    request = call.request
-    headers = [header for header in request.headers if header[0] not in NOT_FORWARDED]
-    headers += [(FORWARDED, b"1"), (b"x-request-id", call.record.id.encode())]
+    request, dropped = call.request, NOT_FORWARDED | {_HOPS}
+    hops = b"2" if _HOPS in request.fields else b"1"
+    headers = [header for header in request.headers if header[0] not in dropped]
+    headers += [(_HOPS, hops), (b"x-request-id", call.record.id.encode())]
     if request.length:
         headers.append((b"content-length", b"%d" % request.length))
     return [(name.decode(), value.decode(errors="replace")) for name, value in headers]

@@ -245,8 +245,13 @@ async def test_jobs_work_through_any_replica(
     order = {"input_file_id": file, "endpoint": CHAT, "completion_window": "24h"}
     batch = (await ask("POST", "/v1/batches", json=order)).json["id"]
     await until(lambda: other.scheduler.background.backlog.get("default", [0])[0] == 5)
-    assert heir.daemon.status()["pools"][0]["job_backlog"] == 5
-    await owner.daemon.drain()
+    await until(lambda: heir.daemon.status()["pools"][0]["job_backlog"] == 5)
+    owner.daemon.is_handing_over = True
+    retiring = asyncio.create_task(owner.daemon.drain())
+    headers = {"Authorization": "Bearer a", "Prefer": "respond-async"}
+    for _ in range(10):
+        assert (await other.post(CHAT, json=body, headers=headers, ssl=False)).status == 202
+    await retiring
     engine.gate.set()
 
     async def output():

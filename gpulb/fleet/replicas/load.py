@@ -26,17 +26,20 @@ class SharedLoad:
         for other in others:
             for url, count in other.in_flight.items():
                 totals[url] = totals.get(url, 0) + count
-        self.in_flight = totals
+        before, self.in_flight = self.in_flight, totals
         waiting = [other for other in others if other.queued]
         scheduler.queued_at_replicas = sum((Counter(it.queued) for it in waiting), Counter[str]())
         rivals = sum(other.is_placing for other in others)
         for backend in scheduler.backends:
-            count = totals.get(backend.url, 0)
+            count, unseen = totals.get(backend.url, 0), 0
+            if (rush := backend.in_flight - backend.announced - 1) > 0:
+                # Our rivals' part in a rush can take until the next update to show.
+                unseen = max(0, rivals * rush - max(0, count - before.get(backend.url, 0)))
             if waiting:
-                count += sum(_owed(backend, other, len(others) + 1) for other in waiting)
+                unseen = max(unseen, sum(_owed(backend, it, len(others) + 1) for it in waiting))
             known = (backend.replicas_in_flight, backend.rivals, backend.announced)
-            if known != (count, rivals, backend.in_flight):
-                scheduler.fleet.replicas_reported(backend, count, now, rivals)
+            if known != (count + unseen, rivals, backend.in_flight):
+                scheduler.fleet.replicas_reported(backend, count + unseen, now, rivals)
 
 
 def _owed(backend: Backend, other: Update, replicas: int) -> int:

@@ -267,3 +267,15 @@ def test_two_never_act_at_once_even_if_redis_forgets_the_lease():
         actors.append((old.is_held(now), new.is_held(now)))
     assert (actors[0], actors[-1]) == ((True, False), (False, True))
     assert (True, True) not in actors
+
+
+@pytest.mark.parametrize("limit", [2, 8, 64])
+def test_a_burst_passes_max_concurrency_by_no_more_than_the_stated_slack(group, limit):
+    replicas = group.start(4, backends=[{"url": URLS[0], "max_concurrency": limit}])
+    for replica in replicas:
+        replica.finish(replica.submit())
+    group.run()
+    for replica in replicas * limit:
+        replica.submit()
+    group.run(0.5)
+    assert limit <= sum(it.at(URLS[0]).in_flight for it in replicas) <= limit + 2 * len(replicas)
