@@ -148,22 +148,29 @@ def main() -> None:
     add("--azure", type=Path, metavar="FILE", help="also run other workloads; 6,000 are used")
     add("--engines", action="store_true", help="also run other engines, and poorer metrics")
     add("--chart", type=Path, metavar="FILE", help="draw the first table, as SVG")
+    add("--only", nargs="+", metavar="ROW", help="run just the rows with these names")
     args = parser.parse_args()
     try:
         mooncake = read_trace(args.mooncake, 3000)
         azure = args.azure and read_trace(args.azure, 6000)
     except TraceError as error:
         sys.exit(f"loadtest: {error}")
-    results = {case.name: measure(case) for case in headline_cases(mooncake)}
-    print(table(results), headline(results), sep="\n\n", flush=True)
-    if args.chart:
-        args.chart.write_text(chart(results), encoding="utf-8")
-    for cases in (
-        azure and workload_cases(mooncake, azure),
-        args.engines and engine_cases(mooncake),
-    ):
-        if cases:
-            print(f"\n{table({case.name: measure(case) for case in cases})}", flush=True)
+    results = _measure_all(headline_cases(mooncake), args.only)
+    if len(results) == len(FLEETS):
+        print(headline(results), end="\n\n", flush=True)
+        if args.chart:
+            args.chart.write_text(chart(results), encoding="utf-8")
+    if azure:
+        _measure_all(workload_cases(mooncake, azure), args.only)
+    if args.engines:
+        _measure_all(engine_cases(mooncake), args.only)
+
+
+def _measure_all(cases: Iterator[Case], only: list[str] | None) -> dict[str, Capacities]:
+    results = {case.name: measure(case) for case in cases if not only or case.name in only}
+    if results:
+        print(table(results), end="\n\n", flush=True)
+    return results
 
 
 if __name__ == "__main__":

@@ -18,6 +18,9 @@ READING_PACE = 0.085  # Seconds a token. Slower than this, a reader waits for th
 FULL_BATCH = 3.0  # With so much context beside the weights, a larger batch gains little.
 _STEPS_TO_FIRST_TOKEN = 1.5  # The rest of the step under way, and its own.
 _BATCHED_TOKENS = 4096  # Later prompts that may share its last step.
+# A shorter prompt's wait is mostly the network's. Spread over so few tokens, it would make idle
+# backends seem far slower than busy ones.
+_LEAST_TIMED_WORK = 256
 _STALL_FACTOR = 1.3
 _STALL_STEPS = 18
 _LEARNING_RATE = 0.05
@@ -127,7 +130,7 @@ class Ledger:
             self._judge_room(attempt, prompt, batched, seconds)
         self.queueing.observe(seconds, prompt, now)
         work, others = prompt.ahead + prompt.work + batched, self.context - prompt.context
-        self._observe(seconds, work, _STEPS_TO_FIRST_TOKEN, others, now)
+        self._observe(seconds, max(work, _LEAST_TIMED_WORK), _STEPS_TO_FIRST_TOKEN, others, now)
 
     def _learn_from_reply(self, attempt: Attempt, flight: Flight, now: float) -> None:
         request, prompt = attempt.request, flight.prompt
@@ -148,7 +151,7 @@ class Ledger:
         if attempt.first_token_at is not None and request.stream:
             seconds, steps = now - attempt.first_token_at, output - 1
         elif flight.starts_at_once:
-            work, steps = work + prompt.ahead + prompt.work, max(output, 1)
+            work, steps = max(work + prompt.ahead + prompt.work, _LEAST_TIMED_WORK), max(output, 1)
         else:
             return
         if steps > 0 and seconds > 0:

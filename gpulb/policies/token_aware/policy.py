@@ -122,6 +122,7 @@ class TokenAware(Policy):
     def restarted(self, backend: Backend) -> None:
         if ledger := self._ledgers.get(backend):
             ledger.cache = ledger.cache.emptied()
+            ledger.speeds.doubt()  # Its last moments may have taught that it is slow.
 
     def removed(self, backend: Backend) -> None:
         self.restarted(backend)
