@@ -19,6 +19,7 @@ class RetryBudget:
 
     def __init__(self) -> None:
         self._spent = 0.0
+        self._most_open = 0
         self._updated_at = 0.0
 
     def earn(self) -> None:
@@ -34,7 +35,9 @@ class RetryBudget:
             return False
         self._spent = max(0.0, self._spent - (now - self._updated_at) * _EARNED_PER_SECOND)
         self._updated_at = now
-        if self._spent + 1 > BUDGET_FLOOR + open_requests:
+        # The bucket must not shrink as the requests that moved first come to their end.
+        self._most_open = max(open_requests, self._most_open if self._spent else 0)
+        if self._spent + 1 > BUDGET_FLOOR + self._most_open:
             return False
         self._spent += 1
         return True

@@ -77,7 +77,7 @@ class Prompt:
                 role = role if type(role := item.get("role")) is str else ""
                 self._add_message(f"{role}\n{text}".encode("utf-8", "replace"))
             else:
-                self._add(item, depth)
+                self._add(item, depth + 1 if type(item) is list else depth)
         if len(items) > room:
             self._add_bytes(_serialise(items[room:]))
 

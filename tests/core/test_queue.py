@@ -98,6 +98,15 @@ def test_retries_stop_when_the_budget_is_spent_and_resume_with_time():
     assert all(is_retried() for _ in range(BUDGET_FLOOR))
 
 
+def test_all_of_a_dead_backends_requests_may_move():
+    bench = Bench({"a": {}, "b": {"weight": 0}})
+    callers = [bench.submit() for _ in range(500)]
+    bench.reload("ab")
+    for caller in callers:
+        assert bench.scheduler.retry(caller.ticket, Outcome.BROKEN, bench.now)
+        bench.end(caller)
+
+
 def test_tenants_share_by_tokens_in_proportion_to_share():
     bench = Bench(ONE_SLOT, tenants=tenants(a={"share": 2}, b={}, c={}))
     sizes = {"a": 400, "b": 400, "c": 4000}
