@@ -57,6 +57,7 @@ def test_a_body_is_read_and_rewritten_or_refused(body):
     "shape",
     [
         b'{"messages":[{"role":%b,"content":"Hi"}]}',
+        b'{"prompt":%b}',
         b'{"stream":true,"stream_options":{"other":%b}}',
     ],
 )
