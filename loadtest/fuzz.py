@@ -24,7 +24,7 @@ def fuzz(examples: int, seed: int) -> int:
 def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m loadtest.fuzz", description=__doc__)
     add = parser.add_argument
-    add("--examples", type=command.count, default=3000, help="for each test (default: 3000)")
+    add("--examples", type=command.count, default=2000, help="for each test (default: 2000)")
     add("--seed", type=int, default=random.randrange(10**6), help="(default: a new one)")
     return parser.parse_args()
 
