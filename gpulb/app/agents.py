@@ -33,9 +33,9 @@ class Agents(Feature):
         super().__init__(scheduler)
         self._names = Names()
         self._config_changed = asyncio.Event()
-        self._started_at = time.monotonic()
         self._is_retiring = False
         self.nodes = Nodes(scheduler, self._names.known_as)
+        self.nodes.regrouping_until = time.monotonic() + SILENT_AFTER
         self.intake = Intake(scheduler, self.nodes.apply)
 
     def instance_id(self, backend: Backend) -> str | None:
@@ -131,7 +131,7 @@ class Agents(Feature):
             return True
         node, now = self.nodes.of(backend), time.monotonic()
         if node is None:  # Just after a start, its agent may not have been heard yet.
-            return bool(self.scheduler.config.agents) and now - self._started_at < SILENT_AFTER
+            return bool(self.scheduler.config.agents) and now < self.nodes.regrouping_until
         return node.report.load is not None and not node.is_silent(now)
 
     def _describe_gpu(self, gpu: Gpu, node: Node | None) -> Json:

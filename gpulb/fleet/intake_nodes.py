@@ -1,6 +1,7 @@
 """The backends that agents speak for, and what a verified report does to each."""
 
 import logging
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -41,6 +42,7 @@ class Nodes:
 
     def __init__(self, scheduler: Scheduler, known_as: Callable[[str], str]) -> None:
         """`known_as` gives the URL under which another source lists the same engine."""
+        self.regrouping_until = -math.inf  # Until then, a node is taken to return, not to join.
         self._scheduler = scheduler
         self._known_as = known_as
         self._by_url: dict[str, Node] = {}
@@ -117,7 +119,9 @@ class Nodes:
             raise RefusedError(Cause.FULL, f"{MOST_NODES} backends are already registered")
         if (moved := self._by_agent.get(report.agent)) and moved is not node:
             self.forget(moved, now)
-        self._scheduler.fleet.list_backends(_source(config.url), [config], now)
+        # After a restart, easing in all but the first to be heard would flood that one.
+        is_new = now >= self.regrouping_until
+        self._scheduler.fleet.list_backends(_source(config.url), [config], now, ease_in=is_new)
         if node is None:
             backend = self._scheduler.backends.at(config.url)
             assert backend is not None

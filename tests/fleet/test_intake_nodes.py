@@ -61,6 +61,12 @@ def test_an_agent_whose_address_changes_leaves_no_second_backend(rig):
     assert list(rig.scheduler.backends) == [backend]
 
 
+def test_nodes_return_to_a_restarted_proxy_as_equals_and_a_later_one_is_eased_in(rig):
+    assert [rig.hear(url).health.window for url in (URL, OTHER_URL)] == [None, None]
+    rig.wait(6)
+    assert rig.hear("http://127.0.0.1:3").health.window == 2
+
+
 def test_a_fault_takes_it_out_and_a_sound_report_eases_it_back_in(rig):
     backend = rig.hear(gpus=(BROKEN,))
     assert (backend.state, backend.reason, backend.standing) == ("down", BROKEN.fault, Standing.OUT)
