@@ -79,7 +79,7 @@ async def _answer_probe(request: web.BaseRequest) -> web.Response:
 
 
 @asynccontextmanager
-async def _probe_targets(number: int) -> AsyncIterator[list[str]]:
+async def probe_targets(number: int) -> AsyncIterator[list[str]]:
     loop, factory = asyncio.get_running_loop(), web.Server(_answer_probe, access_log=None)
     servers = [await loop.create_server(factory, LOOPBACK, 0) for _ in range(number)]
     try:
@@ -130,7 +130,7 @@ async def measure_proxy(nodes: int, gpus: int, seconds: float, *, probing: bool)
     """Without `probing`, backends are probed only once a minute, so the pushes stand out."""
     settings = {} if probing else {"timeouts": {"probe_interval": "60s"}}
     async with AsyncExitStack() as stack:
-        urls = await stack.enter_async_context(_probe_targets(nodes))
+        urls = await stack.enter_async_context(probe_targets(nodes))
         proxy, intake = await stack.enter_async_context(_proxy(urls[0], **settings))
         for index, url in enumerate(urls):
             pushing = VirtualNode(index, url, gpus).push(intake, delay=index / nodes)
