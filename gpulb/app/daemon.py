@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 FIRST_PROBES_TIMEOUT = 2.0
 # Closing an idle connection can cross a new request on it. Most clients drop theirs after 5 s.
 UPGRADE_IDLE_LIMIT = 6.0
+_HANDSHAKE_SECONDS = 2.0
 _LAST_WORDS_TIMEOUT = 1.0
 _INCOMING = "reload"  # Lists a new config's new backends while they get their first probe.
 
@@ -159,7 +160,7 @@ class Daemon:
         elif admin := self._admin.server:
             admin.pre_shutdown()  # Or a kept-alive scrape would go on reading this process.
         log.info("stopping; %d requests to finish", len(self.scheduler.tickets))
-        connections = self._gateway.retire(UPGRADE_IDLE_LIMIT if self.is_handing_over else 0)
+        connections = self._finish_connections()
         features = [feature.retire() for feature in self._features]
         try:
             async with asyncio.timeout(self.scheduler.config.timeouts.shutdown):
@@ -167,6 +168,13 @@ class Daemon:
         except TimeoutError:
             if self.scheduler.tickets:
                 log.warning("ending %d requests with an error", len(self.scheduler.tickets))
+
+    async def _finish_connections(self) -> None:
+        idle_limit = UPGRADE_IDLE_LIMIT if self.is_handing_over else 0
+        await self._gateway.retire(idle_limit)
+        if self.is_handing_over and self._setup.config.tls:
+            await asyncio.sleep(_HANDSHAKE_SECONDS)  # Until then, a connection is not seen.
+            await self._gateway.retire(idle_limit)
 
     async def _start(self) -> None:
         config, state = self._setup.config, self._predecessor.state

@@ -223,7 +223,7 @@ class Config(Section):
         unused = self.pools.keys() - {backend.pool for backend in self.backends}
         for index, backend in enumerate(self.backends):
             if backend.pool not in self.pools:
-                for meant in get_close_matches(backend.pool, unused, n=1, cutoff=0.8):
+                for meant in get_close_matches(backend.pool.lower(), unused, n=1, cutoff=0.8):
                     message = f"there is no pool {backend.pool!r}; did you mean {meant!r}?"
                     raise ConflictError(("backends", index, "pool"), message)
         return self

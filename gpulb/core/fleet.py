@@ -16,6 +16,7 @@ OPERATOR = "operator"
 OPERATOR_REASON = "drained by an operator"
 MOST_ABSENT_DRAINS = 10_000
 RECENTLY = 10.0
+LONG_SILENCE = 25.0
 _FEWEST_PACED_TOKENS = 4
 _EJECTION_REASONS = {
     Outcome.OVERLOADED: "keeps answering that it is overloaded or unavailable",
@@ -152,6 +153,9 @@ class Fleet:
             self._review(backend)
         elif outcome in _EJECTION_REASONS and outcome is not Outcome.ERROR:
             self.blame(attempt, now)
+        elif outcome is Outcome.CANCELLED and _seems_hung(attempt, now):
+            backend.health.failed("answers nothing until its clients give up", now)
+            self._review(backend)
 
     def blame(self, attempt: Attempt, now: float) -> None:
         assert attempt.outcome is not None
@@ -200,6 +204,15 @@ class Fleet:
             for watcher in self.watchers:
                 watcher.state_changed(backend)
         return changed
+
+
+def _seems_hung(attempt: Attempt, now: float) -> bool:
+    """Most clients give up before `first_byte` does, so a hung engine may never time out."""
+    backend = attempt.backend
+    waited = attempt.request.stream and now - attempt.started_at >= LONG_SILENCE
+    if not waited or attempt.events or attempt.first_token_at is not None:
+        return False
+    return backend.health.succeeded_at < attempt.started_at and not _is_streaming(backend, now)
 
 
 def _is_streaming(backend: Backend, now: float) -> bool:

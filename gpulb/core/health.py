@@ -43,6 +43,7 @@ class Health:
         self.ejection: str | None = None
         self.on_trial = False
         self.window: int | None = None
+        self.succeeded_at = 0.0
         self._ease_in = ease_in
         self._missed_probes = 0
         self._strikes = 0
@@ -92,7 +93,7 @@ class Health:
             self.window += 1
 
     def succeeded(self, now: float) -> None:
-        self._strikes = 0
+        self._strikes, self.succeeded_at = 0, now
         if self.on_trial:
             self.on_trial = False
             self._open_window(now)

@@ -101,4 +101,5 @@ class Line:
         weakest = min(self.lanes, key=claim)
         if claim(weakest) < claim(self._places[newcomer].lane):
             return self.lanes[weakest][-1][2]
-        return newcomer
+        # One that has been cut off its backend goes before those of its lane that never began.
+        return self.lanes[self._places[newcomer].lane][-1][2] if newcomer.failures else newcomer

@@ -148,6 +148,10 @@ class Exchange:
         if not (may_move and self.site.scheduler.retry(self._ticket, outcome, monotonic(), detail)):
             self._give_up(outcome, TIMED_OUT if outcome is Outcome.TIMED_OUT else BACKEND_FAILED)
 
+    def can_fetch_usage(self) -> bool:
+        """For a whole answer that broke before its usage: another backend can count it."""
+        return self._prepare_to_move() and bool(self.continuation and self.continuation.wants_usage)
+
     def out_of_resources(self, cause: str) -> None:
         self.site.warn_of_shortage(cause)
         self._give_up(Outcome.CANCELLED, NO_CAPACITY)
@@ -183,8 +187,12 @@ class Exchange:
         return True
 
     def _give_up(self, outcome: Outcome, refusal: Refusal) -> None:
-        """End with the engine's own error if there is one, else with ours. Never cleanly."""
+        """End with the engine's own error if there is one, else ours. Cleanly only if it is whole."""
         reply, stream, answer = self.reply, self._stream, self._answer
+        if stream and self.continuation and self.continuation.progress.finished:
+            self.finish(outcome, result=Outcome.OK)
+            reply.end(stream.closing_event())
+            return
         if answer and reply.status and not answer.is_event:
             answer = None
         status, headers, body = answer[:3] if answer else error_reply(refusal)

@@ -160,7 +160,7 @@ class EventRelay(Relay):
 
     def broke(self, outcome: Outcome) -> None:
         stream = self._stream
-        if stream.finished:
+        if stream.finished and (stream.done or stream.usage or not self.exchange.can_fetch_usage()):
             self._finish(b"" if stream.done else stream.closing_event())
         else:
             self.exchange.failed(outcome)

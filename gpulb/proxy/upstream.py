@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import asyncio
+import socket
 from collections.abc import Callable
 from typing import Protocol, cast
 
 import httptools
 
 from gpulb.wire.http import LARGEST_HEAD, Headers
+
+_FITS_A_WINDOW = 60_000  # A busy engine may leave a larger body unread, which is not its death.
 
 
 class Receiver(Protocol):
@@ -71,6 +74,9 @@ class Upstream(asyncio.Protocol):
         self.uses += 1
         self.heard = self._complete = self._in_body = self._until_close = False
         self._bodiless = head.startswith(b"HEAD ")
+        if len(body) > _FITS_A_WINDOW and hasattr(socket, "TCP_USER_TIMEOUT"):
+            sock = self.transport.get_extra_info("socket")
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 0)
         self.transport.writelines((head, body))
 
     def close(self) -> None:

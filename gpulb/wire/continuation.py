@@ -38,6 +38,7 @@ class Progress:
     tokens: int = 0
     trailing_blank_tokens: int = 0
     has_role: bool = False
+    finished: bool = False  # Only the usage can still be missing.
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,6 +47,7 @@ class Continuation:
     progress: Progress
     trimmed: str = ""  # White space that the client has, and the next engine was not shown.
     at_limit: bool = False  # No token is left: the next engine only supplies the ending.
+    wants_usage: bool = False
 
 
 def plan_continuation(call: Call, seen: bytes) -> Continuation | None:
@@ -67,7 +69,13 @@ def plan_continuation(call: Call, seen: bytes) -> Continuation | None:
     for name in (*TOKEN_LIMIT_FIELDS, "min_tokens"):
         if limit := count(fields.get(name)):
             changes[name] = max(1, limit - progress.tokens)
-    return Continuation(edit_object(call.body, changes), progress, trimmed, at_limit)
+    if progress.finished:
+        changes |= {name: 1 for name in changes if name in TOKEN_LIMIT_FIELDS} | {"max_tokens": 1}
+    wants_usage = not call.hide_usage and bool(
+        member(fields, "stream_options").get("include_usage")
+    )
+    body = edit_object(call.body, changes)
+    return Continuation(body, progress, trimmed, at_limit or progress.finished, wants_usage)
 
 
 def _read_progress(seen: bytes) -> Progress | None:
@@ -86,6 +94,7 @@ def _read_progress(seen: bytes) -> Progress | None:
             if any(value for key, value in delta.items() if key not in ("role", "content")):
                 return None  # A tool call, reasoning or audio.
             progress.has_role |= bool(delta.get("role"))
+            progress.finished |= bool(choice.get("finish_reason"))
             if text := _text_of(choice):
                 pieces.append(text)
                 progress.tokens += max(1, len(text.split()))  # An event may hold several.
@@ -160,8 +169,11 @@ class ContinuedStream(CompletionStream):
             self._add_earlier_tokens(usage)
         choices = objects(payload["choices"])
         is_empty = choices and not [choice for choice in choices if self._splice(choice)]
+        shown = payload
+        if self._plan.progress.finished:
+            shown, is_empty = payload | {"choices": []}, not usage
         try:
-            rewritten = b"" if is_empty else b"data: %b\n\n" % orjson.dumps(payload)
+            rewritten = b"" if is_empty else b"data: %b\n\n" % orjson.dumps(shown)
         except orjson.JSONEncodeError:  # It reads deeper nesting than it writes.
             self.failure = StreamFailure(Outcome.ERROR)
             return b""

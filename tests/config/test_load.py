@@ -89,6 +89,7 @@ MISTAKES = {
     "backends: [{url: a, weight: .nan}]": "weight: must be a number",
     "backends: [{url: a, weight: nan}]": "backends[0].weight: must be",
     "backends: [{url: a, max_concurrency: 1.5}]": "max_concurrency: must be a whole number",
+    "backends: [{url: a, pool: SPOT}]\npools: {spot: {}}": "did you mean 'spot'?",
     "backends: [ftp://a]": "is not a backend URL",
     "backends: ['a:99999']": "is not a backend URL",
     "backends: ['http://me:hunter2@a']": "cannot hold a user name or password",

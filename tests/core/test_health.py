@@ -1,3 +1,5 @@
+import pytest
+
 from gpulb.core.fleet import OPERATOR, OPERATOR_REASON
 from gpulb.core.health import ProbeFailure
 from gpulb.core.ticket import Outcome
@@ -132,3 +134,13 @@ def test_an_operators_drain_outlasts_the_backends_absence():
     bench.reload("b")
     bench.reload("ab")
     assert (bench["a"].state, bench.serve(3)) == ("draining", "bbb")
+
+
+@pytest.mark.parametrize(("patience", "state"), [(5, "ready"), (30, "down")])
+def test_a_backend_is_ejected_if_its_clients_give_up_only_after_a_long_silence(patience, state):
+    bench = Bench("a")
+    callers = [bench.submit(stream=True) for _ in range(3)]
+    bench.wait(patience)
+    for caller in callers:
+        bench.end(caller, Outcome.CANCELLED)
+    assert bench["a"].state == state

@@ -136,6 +136,13 @@ def test_a_full_queue_turns_away_the_flood_and_not_the_newcomer():
     assert [caller.refusal is not None for caller in flood] == [False] * 4 + [True] * 2
 
 
+def test_a_full_queue_turns_away_a_waiting_request_before_one_that_lost_its_backend():
+    bench = Bench(ONE_SLOT | {"b": {"max_concurrency": 1}}, queue={"max_requests": 1})
+    cut, _, waiting = (bench.submit() for _ in range(3))
+    bench.scheduler.retry(cut.ticket, Outcome.UNREACHABLE, bench.now)
+    assert (cut.refusal, waiting.refusal.code) == (None, "no_capacity")
+
+
 def test_an_allowance_comes_back_with_time():
     bench = Bench("a", tenants=tenants(a={"requests_per_minute": 6}))
     bench.serve(6, tenant="a")

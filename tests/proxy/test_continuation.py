@@ -226,3 +226,16 @@ async def test_a_request_that_names_no_model_is_not_continued_by_another(
     lb = await start_daemon(*engines)
     assert b"backend_failed" in (await lb.chat(model=None, stream=True)).body
     assert sum(len(engine.calls) for engine in engines) == 1
+
+
+@pytest.mark.parametrize("next_one_works", [True, False])
+async def test_usage_lost_after_the_last_word_is_counted_by_the_next_engine(relay, next_one_works):
+    first = streams(*words("One", " two"), chat_chunk({}, "stop"), then="drop")
+    second = rest(" more") if next_one_works else replies({}, 500)
+    chunks = await relay(first, second, stream_options={"include_usage": True})
+    assert text_of(chunks) == "One two"
+    reasons = [choice.finish_reason for chunk in chunks for choice in chunk.choices]
+    assert list(filter(None, reasons)) == ["stop"]
+    usages = [(c.usage.prompt_tokens, c.usage.completion_tokens) for c in chunks if c.usage]
+    assert usages == ([(10, 2)] if next_one_works else [])
+    assert relay.engines[1].calls[0].json["max_tokens"] == 1
