@@ -1,5 +1,6 @@
 """How far one backend can be trusted, judged from probes and from live traffic."""
 
+import math
 from enum import Enum, IntEnum, auto
 
 MISSED_PROBES = 2
@@ -43,7 +44,7 @@ class Health:
         self.ejection: str | None = None
         self.on_trial = False
         self.window: int | None = None
-        self.succeeded_at = 0.0
+        self.succeeded_at = -math.inf
         self._ease_in = ease_in
         self._missed_probes = 0
         self._strikes = 0

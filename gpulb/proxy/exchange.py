@@ -187,7 +187,7 @@ class Exchange:
         return True
 
     def _give_up(self, outcome: Outcome, refusal: Refusal) -> None:
-        """End with the engine's own error if there is one, else ours. Cleanly only if it is whole."""
+        """End with the engine's own error, else ours. Cleanly only if the answer is whole."""
         reply, stream, answer = self.reply, self._stream, self._answer
         if stream and self.continuation and self.continuation.progress.finished:
             self.finish(outcome, result=Outcome.OK)
