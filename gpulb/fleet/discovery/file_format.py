@@ -40,6 +40,8 @@ def read_backends(raw: bytes, path: Path) -> list[Endpoint]:
 
 
 def _from_word(word: str, line: int) -> Endpoint:
+    if "=" in word:  # Not quoted, since it may be a key.
+        raise DocumentError(line, (), "a line holds only URLs; for settings, write YAML")
     try:
         url = parse_backend_url(word)
     except ValueError as error:

@@ -42,6 +42,8 @@ def test_lists_as_people_and_scripts_write_them(raw, expected):
         (b"a:8000\ngpu-2\n", "f:2: 'gpu-2' is not a backend URL"),
         (b"a:8000\nhttp://b:\n", "f:2: 'http://b:' is not a backend URL"),
         (b"http://user:secret@a:8000", "f:1: a URL cannot hold a user name or password"),
+        (b"a:8000 api_key=secret", "f:1: a line holds only URLs"),
+        (b"http://a:8000/?key=secret", "f:1: a line holds only URLs"),
         (b"- a:8000\n- {url: b:8001, wieght: 2}", "f:2: backends[1].wieght: unknown key"),
         (b'["a:8000", ', "f:1: not valid YAML"),
         (b"- url: a:8000\n  api_key: ${PATH}", "f:2: a list of backends cannot read ${PATH}"),
