@@ -2,6 +2,8 @@
 
 import asyncio
 import importlib
+import logging
+import os
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import astuple
@@ -26,6 +28,8 @@ from gpulb.fleet.autoscale.webhook import Webhook
 from gpulb.metrics.autoscale import AutoscaleCollector
 from gpulb.proxy.site import Site
 
+log = logging.getLogger(__name__)
+
 INTERVAL = 0.5
 FLEET_KNOWN_AFTER = 3.0  # Before agents and discovery have spoken, every pool looks empty.
 HANDOVER_PAUSE = 30.0  # A successor knows nothing of later actions. If it fails, we resume.
@@ -46,6 +50,7 @@ class Autoscale(Feature):
         self._is_wanted = asyncio.Event()
         self._is_retired = False
         self._acts_from = 0.0
+        self._predecessor: int | None = None  # It is our parent process for as long as it lives.
 
     def check(self, config: Config) -> None:
         check_autoscale(config)
@@ -93,11 +98,15 @@ class Autoscale(Feature):
         self._acts_from = monotonic() + HANDOVER_PAUSE
         backends = self.scheduler.backends
         return {
+            "pid": os.getpid(),
             "drains": {b.url: b.drains[DRAINER] for b in backends if DRAINER in b.drains},
             "pools": {name: _saved(scaler) for name, scaler in self._autoscaler.pools.items()},
         }
 
     def take_over(self, state: Json) -> None:
+        self._predecessor = state.get("pid")
+        if any(scaler.limits.acts for scaler in self._autoscaler.pools.values()):
+            log.info("no backend is scaled away until the old process has exited")
         for url, reason in state.get("drains", {}).items():
             if backend := self.scheduler.backends.at(url):
                 self.scheduler.fleet.drain(backend, DRAINER, reason, monotonic())
@@ -111,7 +120,8 @@ class Autoscale(Feature):
         if self._is_retired or now < self._acts_from or not self._is_actor():
             self._autoscaler.stand_by()
             return
-        for order in self._autoscaler.orders(now):
+        # A backend that is empty for us may hold requests that our predecessor is finishing.
+        for order in self._autoscaler.orders(now, may_remove=os.getppid() != self._predecessor):
             self._drivers[order.pool].submit(order)
         for driver in self._drivers.values():
             driver.survey()

@@ -5,6 +5,7 @@ import contextlib
 import signal
 import sys
 
+import aiohttp
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
@@ -278,6 +279,28 @@ async def test_an_upgrade_keeps_drains_and_orders(tmp_path, start_engine, hook):
     assert [backend["state"] for backend in status["backends"]] == ["draining", "down"]
     assert [entry["autoscale"]["current"] for entry in status["pools"]] == [0, 1]
     assert len(hook.orders) == 2
+
+
+async def test_no_backend_is_removed_under_the_old_process_of_an_upgrade(tmp_path, engine, hook):
+    config = {"backends": [engine.url], "pools": {"default": hook.config(min=1)}}
+    engine.gate.clear()
+    with contextlib.ExitStack() as stack:
+        process = await asyncio.to_thread(stack.enter_context, ServeProcess(tmp_path, config))
+        async with aiohttp.ClientSession() as session:
+            body = {"model": "m", "messages": [{"role": "user", "content": "hi"}]}
+            chat = asyncio.create_task(
+                session.post(f"{process.url}/v1/chat/completions", json=body)
+            )
+            await until(lambda: engine.calls)
+            process.write(config | {"pools": {"default": hook.config()}})
+            process.signal(signal.SIGUSR2)
+            await asyncio.to_thread(process.wait_for_log, "to scale down to 0")
+            await asyncio.to_thread(process.wait_for_log, "until the old process has exited")
+            assert not hook.orders
+            engine.gate.set()
+            async with await chat as response:
+                assert response.status == 200
+        assert await until(lambda: hook.orders) == [order(1, 0, engine)]
 
 
 @pytest.mark.parametrize(

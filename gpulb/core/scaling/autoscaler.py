@@ -67,10 +67,11 @@ class Autoscaler:
             )
             scaler.measure(work, now)
 
-    def orders(self, now: float) -> list[Order]:
+    def orders(self, now: float, *, may_remove: bool = True) -> list[Order]:
+        """Unless it `may_remove`, backends are drained but no more: others may have work there."""
         self._end_orphaned_drains(now)
         acting = [scaler for scaler in self.pools.values() if scaler.limits.acts]
-        return [order for scaler in acting if (order := scaler.next_order(now))]
+        return [order for it in acting if (order := it.next_order(now, may_remove=may_remove))]
 
     def stand_by(self) -> None:
         """In place of `orders`, while another process acts."""

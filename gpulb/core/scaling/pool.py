@@ -40,7 +40,7 @@ class PoolScaler:
         self.desired = limits.min
         self.demand = Demand(now)
         self.target = Target(now)
-        self.supply = Supply()
+        self.supply = Supply(scheduler.backends)
         self.departures = Departures(name, scheduler)
         self.is_acting = False  # Another replica may be the one.
         self._order: Order | None = None
@@ -81,7 +81,7 @@ class PoolScaler:
         if len(self.supply.serving) >= self.desired:
             self.supply.overdue = False
 
-    def next_order(self, now: float) -> Order | None:
+    def next_order(self, now: float, *, may_remove: bool = True) -> Order | None:
         self.is_acting = True
         if restarted := self.departures.restarted():
             self._bring_back(restarted, "started again", now)
@@ -89,7 +89,7 @@ class PoolScaler:
             return None
         self._call_off_departures(now)
         self._begin_departures(now)
-        order = self._addition() or self._removal(now)
+        order = self._addition() or (self._removal(now) if may_remove else None)
         if order is None and not self.departures.leaving:
             self.forget_failure()
         if order and not order.remove and self._failed_to_remove:

@@ -1,8 +1,10 @@
 """Which backends a pool has, and how many more are on their way."""
 
-from collections.abc import Sequence
+from bisect import insort
+from collections.abc import Mapping, Sequence
 
 from gpulb.core.backend import Backend
+from gpulb.core.roster import CONFIG_SOURCE, Roster
 
 
 def is_up(backend: Backend) -> bool:
@@ -11,15 +13,22 @@ def is_up(backend: Backend) -> bool:
 
 
 class Supply:
-    """An order stands until any backend comes up, or until `start_timeout` has passed."""
+    """An order stands until any backend comes up, or until `start_timeout` has passed.
 
-    def __init__(self) -> None:
+    One that recovers from a crash may or may not be the one ordered. So the next crash revives
+    that order, or an engine that keeps crashing would buy a machine each time.
+    """
+
+    def __init__(self, roster: Roster) -> None:
         self.serving: list[Backend] = []
         self.up_since: dict[Backend, float] = {}
         self.ordered_at: list[float] = []  # One for each backend, oldest first.
         self.overdue = False  # An order ran out, and nothing has come up since.
         self._loading_since: dict[Backend, float] = {}
         self._loading = 0
+        self._roster = roster
+        self._crashed: set[Backend] = set()
+        self._maybe_filled: list[float] = []  # Orders that a recovery ended, oldest first.
 
     @property
     def current(self) -> int:
@@ -30,9 +39,9 @@ class Supply:
         before = self.up_since
         self.up_since = {b: before.get(b, now) for b in backends if is_up(b)}
         self.serving = [b for b in self.up_since if not b.drains and b.config.weight]
-        if arrivals := len(self.up_since.keys() - before.keys()):
-            del self.ordered_at[:arrivals]
-            self.overdue = False
+        self._maybe_filled = [at for at in self._maybe_filled if now - at <= start_timeout]
+        self._note_arrivals(before)
+        self._note_crashes(before)
         while self.ordered_at and now - self.ordered_at[0] > start_timeout:
             del self.ordered_at[0]
             self.overdue = True
@@ -46,3 +55,22 @@ class Supply:
 
     def cancel(self, ordered_at: float) -> None:
         self.ordered_at = [moment for moment in self.ordered_at if moment != ordered_at]
+        self._maybe_filled = [moment for moment in self._maybe_filled if moment != ordered_at]
+
+    def _note_arrivals(self, before: Mapping[Backend, float]) -> None:
+        for backend in [it for it in self.up_since if it not in before]:
+            self.overdue = False
+            if backend not in self._crashed:
+                del (self.ordered_at or self._maybe_filled)[:1]
+            elif self.ordered_at:
+                insort(self._maybe_filled, self.ordered_at.pop(0))
+
+    def _note_crashes(self, before: Mapping[Backend, float]) -> None:
+        roster = self._roster
+        self._crashed = {b for b in self._crashed if b in roster and b not in self.up_since}
+        for backend in [it for it in before if it not in self.up_since and it in roster]:
+            # An actuator restarts a listed backend, and must hear of each time that it stops.
+            if not backend.drains and CONFIG_SOURCE not in roster.sources(backend):
+                self._crashed.add(backend)
+                if self._maybe_filled:
+                    insort(self.ordered_at, self._maybe_filled.pop())

@@ -158,3 +158,28 @@ def test_a_removal_that_keeps_failing_does_not_hold_up_growth():
     rig.autoscaler.measure(now)
     assert removal.remove
     assert rig.autoscaler.orders(now) == [("default", 0, 1, ())]
+
+
+def crash_and_recover(rig, backend, times):
+    for _ in range(times):
+        rig.stop(backend)
+        rig.run(20)
+        rig.fleet.probe_passed(backend, rig.clock.now)
+        rig.run(20)
+
+
+def test_a_backend_that_keeps_crashing_is_replaced_once():
+    rig = Rig(1, max=2, boot=5 * MINUTE)
+    crash_and_recover(rig, rig.backends[0], times=10)
+    assert rig.orders[0] == ("default", 0, 1, ())
+    assert len(rig.lines) == 2
+    assert [order for order in rig.orders[1:] if not order.remove] == []
+    assert not rig.pool.supply.ordered_at
+
+
+def test_a_listed_backend_is_asked_for_after_every_crash():
+    rig = Rig(0, boot=60 * MINUTE, config={"backends": ["gpu-0"]})
+    backend = rig.add()
+    rig.run(2)
+    crash_and_recover(rig, backend, times=3)
+    assert rig.orders == [("default", 0, 1, ())] * 3
