@@ -1,0 +1,43 @@
+"""WebSockets."""
+
+from __future__ import annotations
+
+from time import monotonic
+from typing import TYPE_CHECKING
+
+from gpulb.core.ticket import Outcome
+from gpulb.proxy.relays.base import Relay
+
+if TYPE_CHECKING:
+    pass
+
+
+class TunnelRelay(Relay):
+    """A WebSocket: bytes both ways, until either side closes."""
+
+    __slots__ = ()
+
+    def begin(self) -> None:
+        leg, client = self.leg, self.exchange.tunnel
+        if client is None or leg.connection is None:  # Nobody asked for an upgrade.
+            self.exchange.failed(Outcome.ERROR)
+            return
+        self.exchange.commit(self.status, self.headers, None)
+        leg.connection.on_writable = client.allow_input
+        leg.deadline = monotonic() + leg.idle
+        self.exchange.site.scheduler.first_token(leg.attempt, monotonic())
+        client.open_tunnel(self._to_backend)
+
+    def _to_backend(self, data: bytes) -> None:
+        connection = self.leg.connection
+        if connection and not connection.transport.is_closing():
+            self.leg.deadline = monotonic() + self.leg.idle
+            connection.transport.write(data)
+
+    def broke(self, outcome: Outcome) -> None:
+        self.exchange.finish(Outcome.OK if outcome is Outcome.TIMED_OUT else outcome)
+        self.exchange.reply.end()
+
+    @property
+    def is_complete(self) -> bool:
+        return True
