@@ -36,7 +36,7 @@ async def child(command, log_file, environment):
     }
     with log_file.open("wb") as log:
         process = await asyncio.create_subprocess_exec(
-            *command, stdout=log, stderr=log, env=usual | environment, process_group=0
+            *command, stdout=log, stderr=log, env=usual | environment, start_new_session=True
         )
     try:
         yield Child(process, log_file)
