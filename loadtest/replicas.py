@@ -3,12 +3,14 @@
 import argparse
 import asyncio
 import math
+import random
 import shutil
 import statistics
 import sys
 import tempfile
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -39,6 +41,12 @@ def copes(trace: Trace, scenario: Scenario, replicas: int, share: bool, rate: fl
     allowed = math.floor(len(trace) * (1 - scenario.slo.attainment) + 1e-9)
     simulation.run(most_misses=allowed)
     return simulation.missed <= allowed
+
+
+def spread(trace: Trace, seconds: float) -> Trace:
+    rng = random.Random(0)
+    moved = (replace(it, time=it.time + rng.uniform(0, seconds)) for it in trace)
+    return sorted(moved, key=lambda arrival: arrival.time)
 
 
 def compare_capacity(trace: Trace, scenario: Scenario) -> str:
@@ -91,6 +99,13 @@ def main() -> None:
     add = cases.add_parser("capacity", help="by simulation, on modelled engines").add_argument
     add("trace", type=Path, metavar="FILE")
     add("--requests", type=command.count, default=3000, help="of the trace (default: 3000)")
+    add(
+        "--spread",
+        type=command.amount,
+        default=0,
+        metavar="SECONDS",
+        help="delay each request by up to this, for a trace whose times are rounded",
+    )
     add("--fleet", choices=FLEETS, default="mixed", help="default: mixed")
     add = cases.add_parser("cpu", help="with real processes, before canned backends").add_argument
     add("--server", default="valkey-server", metavar="PROGRAM", help="default: valkey-server")
@@ -102,9 +117,10 @@ def main() -> None:
             sys.exit(f"loadtest: {args.server} is not installed; name one with --server")
         command.run(compare_cost(args.server, args.repeats, args.seconds))
     try:
-        print(compare_capacity(read_trace(args.trace, args.requests), FLEETS[args.fleet]))
+        trace = read_trace(args.trace, args.requests)
     except TraceError as error:
         sys.exit(f"loadtest: {error}")
+    print(compare_capacity(spread(trace, args.spread), FLEETS[args.fleet]))
 
 
 if __name__ == "__main__":

@@ -57,7 +57,9 @@ def _wait_until_empty(admin: AdminClient, name: str) -> Any:
         if replicas and not replicas["connected"] and not has_warned:
             has_warned = True
             print("gpulb: waiting for Redis, to hear of other replicas' requests", file=sys.stderr)
-        if any(entry["in_flight"] for entry in entries) or (replicas and not replicas["connected"]):
+        # An old process, like a replica that cannot be heard, may have requests on it.
+        is_unknown = status.get("upgrading") or (replicas and not replicas["connected"])
+        if is_unknown or any(entry["in_flight"] for entry in entries):
             empty_since = None
         else:
             empty_since = empty_since or now

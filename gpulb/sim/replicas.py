@@ -29,17 +29,17 @@ class ReplicaSimulation:
         self._clock = Clock()
         self._requests = len(trace)
         self._slo = scenario.slo
-        self._replicas: list[_Replica] = []
+        self.replicas: list[_Replica] = []
         for seed, part in enumerate(filter(None, parts)):
-            nodes = self._replicas[0].nodes.values() if self._replicas else ()
+            nodes = self.replicas[0].nodes.values() if self.replicas else ()
             engines = {node.backend.name: node for node in nodes}
-            self._replicas.append(_Replica(part, scenario, rate, seed, self._clock, engines))
-        for replica in self._replicas if share else ():
-            replica.join(self._replicas, rng.uniform(0, INTERVAL))
+            self.replicas.append(_Replica(part, scenario, rate, seed, self._clock, engines))
+        for replica in self.replicas if share else ():
+            replica.join(self.replicas, rng.uniform(0, INTERVAL))
 
     @property
     def missed(self) -> int:
-        return sum(replica.missed for replica in self._replicas)
+        return sum(replica.missed for replica in self.replicas)
 
     def run(self, most_misses: float = math.inf) -> None:
         """Run until every request has ended, or more than `most_misses` have missed the SLO."""
@@ -47,16 +47,16 @@ class ReplicaSimulation:
 
         def look() -> None:
             nonlocal is_over
-            ended = sum(len(replica.replies) for replica in self._replicas)
+            ended = sum(len(replica.replies) for replica in self.replicas)
             is_over = ended == self._requests or self.missed > most_misses
 
-        for replica in self._replicas:
+        for replica in self.replicas:
             replica.on_reply = look
         while not is_over:
             self._clock.step()
 
     def summary(self) -> Summary:
-        return summarize([reply for it in self._replicas for reply in it.replies], self._slo)
+        return summarize([reply for it in self.replicas for reply in it.replies], self._slo)
 
 
 class _Replica(Simulation):

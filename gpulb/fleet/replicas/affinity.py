@@ -13,7 +13,7 @@ MOST_PER_UPDATE = 1024
 # Every replica pays for each prompt that it hears of, and a short one has little cache to lose.
 SHORT_PROMPT_TOKENS = 512
 SHORT_PROMPTS_PER_SECOND = 100
-PLACING_FOR = 1.0
+PLACING_FOR = 30.0  # Bursts often come after a lull.
 
 
 class SharedAffinity:

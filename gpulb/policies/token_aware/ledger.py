@@ -1,6 +1,7 @@
 """One backend's work in flight, as far as a proxy can see it, and what that teaches."""
 
 import math
+from collections import deque
 from dataclasses import dataclass
 
 from gpulb.core.backend import Backend
@@ -24,6 +25,8 @@ _LEAST_TIMED_WORK = 256
 _STALL_FACTOR = 1.3
 _STALL_STEPS = 18
 _LEARNING_RATE = 0.05
+_NEWS_LAG = 0.15  # Another replica's prompt is heard of within this long.
+_MOST_UNSETTLED = 16
 _SAMPLE_INTERVAL = 0.025  # Learning from more requests than this would only cost CPU time.
 _SAMPLE_BURST = 64
 
@@ -57,6 +60,7 @@ class Ledger:
         self._area = self._area_at = 0.0
         self._freed_at = self._sampled_until = -math.inf
         self._reading: object = None
+        self._unsettled: deque[tuple[float, Flight]] = deque(maxlen=_MOST_UNSETTLED)
 
     @property
     def all_context(self) -> float:
@@ -92,13 +96,20 @@ class Ledger:
             self.peers.saw_prompt(tokens)
         slots = backend.info.slots or self.memory.most_requests
         at_once = backend.has_loaded(request.model) and not (slots and backend.load > slots)
-        return Flight(self, prompt, True, at_once, self._area)
+        flight = Flight(self, prompt, True, at_once, self._area)
+        if backend.rivals:
+            self._unsettled.append((now, flight))
+        return flight
 
     def sent_by_another(self, tokens: int, cached: int, now: float) -> None:
         """No first token will be seen, so it counts as an unstreamed prompt does."""
         self.cache.written += tokens - cached
         self.prefill.add(Prompt(prefill_work(tokens, cached), 0.0), False, self.token_seconds, now)
         self.peers.saw_prompt(tokens)
+        while self._unsettled:
+            started_at, flight = self._unsettled.pop()
+            if now - started_at < _NEWS_LAG:  # It may have had to wait behind this one.
+                flight.starts_at_once = False
 
     def first_token(self, attempt: Attempt, flight: Flight, now: float) -> None:
         if not _shows_prefill(attempt):
