@@ -85,7 +85,8 @@ class Daemon:
         return self.scheduler.can_serve and not self._gateway.local.is_closing
 
     def status(self) -> Json:
-        status = describe_status(self.scheduler) | {"config_error": self._config_error}
+        status = describe_status(self.scheduler)
+        status.update(config_error=self._config_error, upgrading=self._predecessor.is_running)
         for feature in self._features:
             feature.extend_status(status)
         return status
@@ -200,7 +201,7 @@ class Daemon:
         places = ", ".join(f"{name} on {it.url}" for name, it in self.listeners.open.items())
         log.info("gpulb %s (pid %d) serves %s", __version__, os.getpid(), places)
         if not self.scheduler.can_serve:
-            log.warning("no backend is ready; requests get 503 until one is")
+            log.warning("no backend is ready yet")
         log.info("policy %s, %d backends", config.policy, len(self.scheduler.backends))
 
     async def _reload(self) -> None:

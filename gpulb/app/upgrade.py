@@ -73,7 +73,13 @@ class Predecessor:
     def __init__(self) -> None:
         descriptor = os.environ.pop(_CHANNEL_VARIABLE, None)
         self._channel = socket.socket(fileno=int(descriptor)) if descriptor else None
+        self._pid = os.getppid() if descriptor else None
         self.state: Json = {}
+
+    @property
+    def is_running(self) -> bool:
+        """Whether it may still have requests on backends, which this process cannot count."""
+        return os.getppid() == self._pid
 
     def ask_for_state(self) -> None:
         if self._channel:

@@ -81,9 +81,11 @@ async def test_sigusr2_refuses_no_connection_and_cuts_no_stream(
         assert await status_of(http.get(f"{lb.url}/health")) == 200
         await asyncio.sleep(0.005)
     assert int((tmp_path / "gpulb.pid").read_text()) == lb.pid != old
+    assert lb.status()["upgrading"]
     engine.gate.set()
     assert (await stream.read()).endswith(DONE)
     assert await asyncio.to_thread(lb.process.wait) == 0
+    assert not lb.status()["upgrading"]
     assert [backend["state"] for backend in lb.status()["backends"]] == ["ready", "draining"]
     assert await status_of(http.post(lb.url + CHAT, json={})) == 200
     assert (tmp_path / "gpulb.pid").exists() and "Traceback" not in lb.log

@@ -55,14 +55,18 @@ async def test_wait_sees_out_a_removed_backend(waiting, lb, engine, start_engine
 
 
 def test_with_replicas_one_empty_poll_is_not_enough_and_a_lost_one_is_no_end(monkeypatch):
-    clock, counts = [100.0], [0, 0, 1, None, 0, 0, 0, 0, 0]
+    clock, counts = [100.0], [0, 0, 1, None, *[0] * 9]
 
     def call(_, method, path):
         in_flight = 0 if method == "POST" else counts.pop(0)
         if in_flight is None:
             raise CommandError("cannot reach the daemon")
         backend = {"name": "a", "state": "draining", "drained": True, "in_flight": in_flight}
-        return backend if method == "POST" else {"backends": [backend], "replicas": {"count": 2}}
+        return (
+            backend
+            if method == "POST"
+            else {"backends": [backend], "replicas": {"connected": True}}
+        )
 
     time = SimpleNamespace(monotonic=lambda: sum(clock), sleep=clock.append)
     monkeypatch.setattr("gpulb.cli.drain.time", time)
