@@ -23,6 +23,7 @@ from gpulb.wire.report_gate import RefusedError, decode_report
 log = logging.getLogger(__name__)
 
 _AGE_INTERVAL = 1.0
+_ROUND_OF_REPORTS = 1.2
 _LOOKUP_INTERVAL = 30.0
 
 
@@ -48,6 +49,10 @@ class Agents(Feature):
         if self.scheduler.config.agents is None:
             for node in list(self.nodes):
                 self.nodes.forget(node, time.monotonic())
+
+    async def warm_up(self) -> None:
+        if self.scheduler.config.agents:
+            await asyncio.sleep(_ROUND_OF_REPORTS)
 
     async def run(self) -> None:
         with contextlib.closing(self.intake.port):

@@ -5,6 +5,7 @@ import contextlib
 import logging
 import os
 from collections.abc import Callable
+from dataclasses import replace
 from time import monotonic
 
 from aiohttp import web
@@ -188,6 +189,9 @@ class Daemon:
         self._prober.start()
         self._tasks = [asyncio.create_task(_keep_running(it)) for it in self._features]
         if not state:
+            # Clients wait in the listen queue meanwhile, and then find the fleet assembled.
+            early = {name: it for name, it in self._setup.listeners.items() if name == "agents"}
+            await self._listen(replace(self._setup, listeners=early))
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(FIRST_PROBES_TIMEOUT):
                     await asyncio.gather(*(feature.warm_up() for feature in self._features))

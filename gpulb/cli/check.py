@@ -4,6 +4,7 @@ from pathlib import Path
 
 from gpulb.admin.words import counted
 from gpulb.app.autoscale import check_autoscale
+from gpulb.app.jobs import check_jobs
 from gpulb.app.replicas import check_replicas
 from gpulb.app.setup import ConfigSource
 from gpulb.cli.errors import CommandError, UsageError
@@ -25,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     try:
-        config = ConfigSource(args.config).load([check_autoscale, check_replicas])
+        config = ConfigSource(args.config).load([check_autoscale, check_jobs, check_replicas])
     except ConfigError as error:
         raise UsageError(error) from None
     if args.json:
