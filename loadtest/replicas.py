@@ -28,6 +28,7 @@ from loadtest.processes import LOOPBACK, free_ports, spawn
 REPLICAS = 4
 BACKENDS = 8
 PRECISION = 1.02
+LOWEST_SHARE = 0.4  # Of one process's capacity. The search ends there, since slow runs take long.
 SIZES = {"1 KB": 1024, "48 KB": 48 * 1024}
 SETUPS = {
     "one process": (1, False),
@@ -55,12 +56,16 @@ def compare_capacity(trace: Trace, scenario: Scenario) -> str:
         command.progress(name)
         passes = partial(copes, trace, scenario, *setup)
         good, bad, rate = 0.0, math.inf, max(found.values(), default=1.0)
-        while bad > good * PRECISION and 1 / 64 < rate < 64:
+        lowest = rate * LOWEST_SHARE if found else 1 / 64
+        while bad > good * PRECISION and lowest < rate < 64:
             good, bad = (rate, bad) if passes(rate) else (good, rate)
             rate = math.sqrt(good * bad) if good and bad < math.inf else good * 1.15 or bad / 1.15
         found[name] = good
     alone = next(iter(found.values())) or math.nan
-    rows = [[name, f"{rate:.2f}", f"{rate / alone:.0%}"] for name, rate in found.items()]
+    rows = [
+        [name, f"{rate:.2f}", f"{rate / alone:.0%}"] if rate else [name, "-", "too little to find"]
+        for name, rate in found.items()
+    ]
     return command.markdown_table(["", "× the trace's rate", "of one process"], rows)
 
 
