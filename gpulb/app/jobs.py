@@ -58,8 +58,7 @@ class Jobs(Feature):
     def check(self, config: Config) -> None:
         if config.jobs is None:
             return
-        for name in config.jobs.tenant_quotas.keys() - {it.name for it in config.tenants or ()}:
-            raise ConflictError(("jobs", "tenant_quotas", name), f"there is no tenant {name!r}")
+        check_jobs(config)
         is_current = self._running and self._owner and self._owner.config.dir == config.jobs.dir
         if not is_current:
             _check_directory(config.jobs.dir, may_be_taken=config.replicas is not None)
@@ -121,6 +120,14 @@ class Jobs(Feature):
             if not task.cancelling():  # A second time would cut its last commit short.
                 task.cancel()
             await asyncio.wait([task])
+
+
+def check_jobs(config: Config) -> None:
+    """What can be told without the directory, which a running daemon may hold."""
+    tenants = {it.name for it in config.tenants or ()}
+    for name in config.jobs.tenant_quotas if config.jobs else ():
+        if name not in tenants:
+            raise ConflictError(("jobs", "tenant_quotas", name), f"there is no tenant {name!r}")
 
 
 def _check_directory(directory: Path, *, may_be_taken: bool) -> None:

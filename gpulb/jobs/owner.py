@@ -63,9 +63,9 @@ class Owner:
             await asyncio.sleep(RETRY_AFTER)
 
     async def _acquire(self, lock: DirectoryLock) -> None:
-        if not lock.acquire():
+        if not await _try_for(lock):
             log.info("jobs: another process runs %s; this one waits for it", self.config.dir)
-            while not lock.acquire():
+            while not await _try_for(lock):
                 await asyncio.sleep(LOCK_INTERVAL)
         self.has_lock = True
 
@@ -83,3 +83,12 @@ class Owner:
             self.queue = None
             self._is_open.clear()
             await store.database.close()
+
+
+async def _try_for(lock: DirectoryLock) -> bool:
+    """In a thread, since a shared disk that hangs must not stop live traffic."""
+    attempt = asyncio.ensure_future(asyncio.to_thread(lock.acquire))
+    try:
+        return await asyncio.shield(attempt)
+    finally:
+        await asyncio.wait([attempt])  # Or it could take the lock after that was let go.

@@ -8,12 +8,15 @@ import resource
 import shutil
 import signal
 import sqlite3
+import threading
 from functools import partial
 from pathlib import Path
 
 import openai
 import pytest
 
+from gpulb.app.jobs import check_jobs
+from gpulb.app.setup import ConfigSource
 from gpulb.config.load import ConfigError
 from gpulb.jobs import schema
 from gpulb.jobs.lock import DirectoryLock
@@ -151,6 +154,25 @@ async def test_a_second_daemon_cannot_start_on_the_directory(rig, start_jobs, en
     await rig.upload(b"x")
     with pytest.raises(ConfigError, match=rf"jobs.dir: another gpulb \(pid {os.getpid()}\)"):
         await start_jobs(engine)
+
+
+async def test_a_config_can_be_checked_while_its_directory_is_held(rig):
+    await rig.upload(b"x")
+    settings = {"backends": ["http://127.0.0.1:1"], "jobs": {"dir": str(rig.directory)}}
+    assert ConfigSource(None, settings).load([check_jobs]).jobs.dir == rig.directory
+    settings["jobs"]["tenant_quotas"] = {"serach": {"disk": 1}}
+    with pytest.raises(ConfigError, match="no tenant 'serach'"):
+        ConfigSource(None, settings).load([check_jobs])
+
+
+async def test_a_lock_that_hangs_holds_up_no_live_request(start_jobs, engine, monkeypatch):
+    answers, acquire = threading.Event(), DirectoryLock.acquire
+    monkeypatch.setattr(DirectoryLock, "acquire", lambda it: answers.wait(10) and acquire(it))
+    rig = await start_jobs(engine)
+    assert (await rig.lb.chat()).status == 200
+    assert not rig.directory.exists()
+    answers.set()
+    assert (await rig.upload(b"x")).bytes == 1
 
 
 async def test_reloads_move_the_queue_and_switch_it_off(rig, tmp_path):
