@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from time import monotonic
 
-from gpulb.core.refusal import BACKEND_FAILED, TIMED_OUT, Refusal
+from gpulb.core.refusal import BACKEND_FAILED, INTERNAL_ERROR, TIMED_OUT, Refusal
 from gpulb.core.ticket import Attempt, Outcome
 from gpulb.core.watcher import Finished
 from gpulb.jobs.records import Result, new_id
@@ -55,7 +55,8 @@ class Delivery:
     @property
     def is_final(self) -> bool:
         """Whether another try would bring the same."""
-        is_unfit = self.refusal is None and self.status == 400  # It cannot be rewritten.
+        is_unfit = self.refusal is None and self.status in (400, 413)  # It cannot be rewritten.
+        is_unfit |= self.record.result == INTERNAL_ERROR.code
         is_answered = self.record.result in (Outcome.OK, Outcome.REJECTED)
         return is_answered or is_unfit or self._is_too_large
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from sqlite3 import Connection
 
 from gpulb.core.background import Backlog
+from gpulb.jobs.errors import not_found
 from gpulb.jobs.records import Job, Line, Result
 
 PAGE_LINES = 1000
@@ -84,6 +85,17 @@ def results(db: Connection, job: Job, after: int = 0) -> dict[int, Result]:
             break
     rows.close()
     return found
+
+
+def reply_piece(db: Connection, job: Job, start: int, most: int) -> tuple[Result, int]:
+    """A single job's result with only a piece of its body, and the size of the whole body."""
+    query = "SELECT rowid, succeeded, status, headers FROM results WHERE job = ?"
+    if (row := db.execute(query, (job.serial,)).fetchone()) is None:
+        raise not_found("job")
+    row_id, succeeded, status, headers = row
+    with db.blobopen("results", "body", row_id, readonly=True) as body:
+        body.seek(start)
+        return Result(succeeded, status, headers, body.read(most)), len(body)
 
 
 def remove_all(db: Connection, job: Job, with_results: bool = False) -> None:

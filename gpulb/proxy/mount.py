@@ -62,23 +62,23 @@ class MountedCall:
     @contextlib.asynccontextmanager
     async def whole_body(self, largest: int) -> AsyncIterator[bytes]:
         """It counts toward `limits.buffered` while it is in use. Raises RefusedError."""
-        site, body, held = self._site, bytearray(), 0
+        site, tenant, body, held = self._site, self.request.tenant, bytearray(), 0
         try:
             while max(self.request.length or 0, held) <= largest:
                 if not (piece := await self.read()):
                     break
-                if site.buffered + len(piece) > site.config.limits.buffered:
+                if not site.has_room(len(piece), tenant):
                     raise RefusedError(NO_CAPACITY)
                 body += piece
                 held += len(piece)
-                site.buffered += len(piece)
+                site.hold(len(piece), tenant)
             else:
                 raise bad_request("too_large", f"The body exceeds {largest} bytes.", 413)
             whole = bytes(body)
             body.clear()
             yield whole
         finally:
-            site.buffered -= held
+            site.hold(-held, tenant)
 
     async def write(self, data: bytes) -> None:
         """After `reply.start`. Waits while the client is behind."""

@@ -2,11 +2,14 @@ import asyncio
 import io
 
 import aiohttp
+import pytest
 
 from gpulb.jobs import delivery
 from gpulb.jobs.api import singles
+from gpulb.proxy.keys import hash_key
+from gpulb.proxy.outbound import Outbound
 from tests.jobs.rig import ASYNC
-from tests.support.client import CHAT, until
+from tests.support.client import CHAT, post, until
 from tests.support.engine import ENDING, replies, streams, words
 
 SLOW = [{"role": "user", "content": "slow"}]
@@ -109,3 +112,42 @@ async def test_without_jobs_the_preference_is_ignored(lb):
     assert (await lb.chat(ASYNC)).status == 200
     assert (await lb.get("/v1/batches")).status == 404
     assert lb.daemon.status()["jobs"] is None
+
+
+async def test_a_body_that_cannot_be_rewritten_is_not_tried_for_ever(start_jobs, engine):
+    rig = await start_jobs(engine, pools={"default": {"aliases": {"old": "m"}}})
+    body = b'{%b"model": "old", "messages": []}' % (b'"n": 1,' * 10_001)
+    reply = await rig.reply_to(await rig.lb.post(CHAT, data=body, headers=ASYNC))
+    assert (reply.code, reply.headers["x-job-status"]) == ("too_large", "failed")
+
+
+async def test_a_fault_of_our_own_is_not_tried_for_ever(rig, monkeypatch, caplog):
+    monkeypatch.setattr(Outbound, "message", lambda *_: 1 / 0)
+    assert (await rig.reply_to(await rig.lb.chat(ASYNC))).code == "internal_error"
+    assert caplog.text.count("ZeroDivisionError") == 1
+    caplog.clear()
+
+
+@pytest.mark.parametrize("size", [0, 999, 1000, 1001, 3000])
+async def test_a_reply_is_read_from_disk_in_pieces(rig, engine, monkeypatch, size):
+    monkeypatch.setattr(singles, "PIECE", 1000)
+    sound = (bytes(range(251)) * 12)[:size]
+    engine.handler = lambda call: call.reply(sound, content_type="audio/wav")
+    accepted = await rig.lb.post("/v1/audio/speech", json={"model": "m"}, headers=ASYNC)
+    assert (await rig.reply_to(accepted)).body == sound
+    head = await rig.lb.request("HEAD", accepted.headers["location"])
+    assert (head.headers["content-length"], head.body) == (str(size), b"")
+
+
+async def test_one_tenants_submissions_leave_buffers_for_the_others(start_jobs, engine):
+    tenants = [{"name": name, "keys": hash_key(name.encode())} for name in "ab"]
+    rig = await start_jobs(engine, tenants=tenants, limits={"body": 10_000, "buffered": 10_000})
+    site = rig.lb.daemon.site
+    message = post(CHAT, b" " * 8600, "Prefer: respond-async", "Authorization: Bearer a")
+    await rig.lb.connect(message[:-1])
+    await until(lambda: site.buffered == 8599)
+    replies = [
+        await rig.lb.chat(ASYNC | {"Authorization": f"Bearer {key}"}, user="x" * 600)
+        for key in "ab"
+    ]
+    assert [it.status for it in replies] == [503, 202]

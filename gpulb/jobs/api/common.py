@@ -13,6 +13,7 @@ from gpulb.wire.http import JSON_TYPE
 from gpulb.wire.jsonbody import Json
 
 LONGEST_LIFE = 30 * 24 * 3600
+PIECE = 256 * 1024  # How much of a download is in memory at a time.
 PRIVATE = b"cache-control: no-store\r\nx-content-type-options: nosniff\r\n"
 
 

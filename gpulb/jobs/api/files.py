@@ -7,6 +7,7 @@ from gpulb.core.refusal import bad_request
 from gpulb.jobs import file_table
 from gpulb.jobs.api.common import (
     LONGEST_LIFE,
+    PIECE,
     PRIVATE,
     id_of,
     invalid,
@@ -24,7 +25,6 @@ from gpulb.jobs.records import File, unix_time
 from gpulb.proxy.mount import MountedCall
 
 LONGEST_PAGE = 10_000
-_PIECE = 256 * 1024
 
 
 async def upload(queue: JobQueue, call: MountedCall) -> None:
@@ -79,7 +79,7 @@ async def download(queue: JobQueue, call: MountedCall) -> None:
         raise not_found("file") from None
     with content:
         call.reply.start(200, b"content-type: application/octet-stream\r\n" + PRIVATE, file.size)
-        while piece := await asyncio.to_thread(content.read, _PIECE):
+        while piece := await asyncio.to_thread(content.read, PIECE):
             await call.write(piece)
     call.reply.end()
 

@@ -5,10 +5,9 @@ from functools import partial
 
 from gpulb.core.refusal import UNKNOWN_MODEL, Refusal, RefusedError
 from gpulb.jobs import job_table, line_table
-from gpulb.jobs.api.common import PRIVATE, id_of, idempotency, send, tenant_of
+from gpulb.jobs.api.common import PIECE, PRIVATE, id_of, idempotency, send, tenant_of
 from gpulb.jobs.calls import call_of, line_of, listed_among, route_of
 from gpulb.jobs.contents import Draft
-from gpulb.jobs.errors import not_found
 from gpulb.jobs.queue import JobQueue
 from gpulb.jobs.records import File, Job, Status, new_id, unix_time
 from gpulb.proxy.incoming import Incoming
@@ -67,13 +66,14 @@ async def retrieve(queue: JobQueue, call: MountedCall) -> None:
         return
     if refusal := _NO_REPLY.get(job.status):
         status, headers, body = error_reply(refusal)
-    elif result := (await run(line_table.results, job)).get(1):
-        status, headers, body = result.status, result.headers, result.body
-    else:
-        raise not_found("job")
-    own = b"x-job-status: %b\r\nx-should-retry: false\r\n" % job.status.encode()
-    lines = [it for it in headers.splitlines(keepends=True) if not it.startswith(_OUTDATED)]
-    call.reply.send(status, b"".join([*lines, own, PRIVATE]), body)
+        call.reply.send(status, _headers_to_send(job, headers), body)
+        return
+    result, size = await run(line_table.reply_piece, job, 0, PIECE)
+    call.reply.start(result.status, _headers_to_send(job, result.headers), size)
+    for start in range(PIECE, size, PIECE):
+        await call.write(result.body)
+        result, _ = await run(line_table.reply_piece, job, start, PIECE)
+    call.reply.end(result.body)
 
 
 async def delete(queue: JobQueue, call: MountedCall) -> None:
@@ -90,6 +90,12 @@ async def delete(queue: JobQueue, call: MountedCall) -> None:
 def _send_pending(call: MountedCall, job: Job, headers: bytes = b"") -> None:
     headers += b"location: /v1/jobs/%b\r\nretry-after: 1\r\n" % job.id.encode()
     send(call, job.describe(), 202, headers)
+
+
+def _headers_to_send(job: Job, stored: bytes) -> bytes:
+    own = b"x-job-status: %b\r\nx-should-retry: false\r\n" % job.status.encode()
+    lines = [it for it in stored.splitlines(keepends=True) if not it.startswith(_OUTDATED)]
+    return b"".join([*lines, own, PRIVATE])
 
 
 def _headers_to_keep(request: Incoming) -> bytes:
