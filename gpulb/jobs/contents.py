@@ -3,14 +3,17 @@
 import asyncio
 import errno
 import os
+import re
 import shutil
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO, Self
 
 from gpulb.jobs.records import new_id
 
 RESERVE = 64 * 1024**2  # Uploads leave this much of the disk for results, or 5% if that is less.
+_IS_OURS = re.compile(r"file-[0-9a-f]{38}").fullmatch  # The directory may hold a user's files too.
 
 
 class Contents:
@@ -24,7 +27,7 @@ class Contents:
         self.directory.mkdir(mode=0o700, exist_ok=True)
         sync_directory(self.directory.parent)
         sync_directory(self.directory.parent.parent)
-        self.remove(path.name for path in self.directory.glob("file-*") if path.name not in known)
+        self.remove(filter(_IS_OURS, {path.name for path in self.directory.iterdir()} - known))
 
     def open(self, file_id: str) -> BinaryIO:
         return (self.directory / file_id).open("rb")
@@ -63,7 +66,7 @@ class Draft:
         disk = shutil.disk_usage(self._path.parent)
         if not self._may_use_reserve and disk.free - len(data) < min(RESERVE, disk.total // 20):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        with self._path.open("ab") as file:
+        with open(self._path, "ab", opener=partial(os.open, mode=0o600)) as file:
             file.write(data)
             if is_last:
                 file.flush()

@@ -1,5 +1,7 @@
 """Reads the form of a file upload as it arrives."""
 
+import logging
+
 from python_multipart import MultipartParser
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import parse_options_header
@@ -7,6 +9,9 @@ from python_multipart.multipart import parse_options_header
 from gpulb.core.refusal import RefusedError, bad_request
 
 LARGEST_EXTRAS = 64 * 1024  # All that is not the file.
+
+# It warns of each broken form, with which any client could fill the log.
+logging.getLogger("python_multipart").setLevel(logging.ERROR)
 
 
 class UploadForm:

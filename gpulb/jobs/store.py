@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Collection
 from typing import TypeVar
 
+from gpulb.core.refusal import RefusedError
 from gpulb.core.sections.jobs import JobsConfig
 from gpulb.jobs import file_table, job_table
 from gpulb.jobs.contents import Contents, Draft
@@ -46,7 +47,12 @@ class Store:
             finally:
                 self.contents.remove(it.id for it in drafts if not file_table.exists(db, it.id))
 
-        return await self.database.run(transact)
+        try:
+            return await self.database.run(transact)
+        except RefusedError:  # A closed database never runs it, as when an upload spans an upgrade.
+            for draft in drafts:
+                draft.is_kept = False
+            raise
 
     async def delete_file(self, tenant: str, file_id: str) -> None:
         """One that a batch still reads is only hidden. Raises RefusedError."""

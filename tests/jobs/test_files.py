@@ -10,6 +10,7 @@ import openai
 import pytest
 
 from gpulb.jobs import contents, file_table
+from gpulb.jobs.records import new_id
 from tests.jobs.rig import requests
 from tests.support.client import post, until
 
@@ -140,3 +141,34 @@ async def test_a_file_can_be_deleted_from_a_disk_with_no_room_to_record_that(rig
     monkeypatch.setattr(file_table, "expire", expire_if_there_is_room)
     assert (await rig.sdk.files.delete(file.id)).deleted
     assert (await rig.sdk.files.list()).data == []
+
+
+async def test_an_upload_that_outlasts_its_queue_leaves_nothing(rig, tmp_path):
+    message = post("/v1/files", form((b"purpose", b"batch"), (b"file", b"x" * 1000)), FORM)
+    connection = await rig.lb.connect(message[:-100])
+    await rig.sdk.files.list()
+    await until(rig.stored_files)
+    await rig.lb.reload(jobs={"dir": tmp_path / "other"})
+    await rig.sdk.files.list()
+    connection.send(message[-100:])
+    assert (await connection.response()).code == "jobs_unavailable"
+    assert rig.stored_files() == []
+
+
+async def test_a_directory_that_was_there_keeps_its_files_and_ours_are_private(
+    start_jobs, engine, tmp_path
+):
+    files = tmp_path / "jobs" / "files"
+    files.mkdir(parents=True)
+    for name in ("file-notes.txt", new_id("file-")):
+        (files / name).touch()
+    rig = await start_jobs(engine)
+    file = await rig.upload(b"x")
+    assert rig.stored_files() == [file.id, "file-notes.txt"]
+    assert (files / file.id).stat().st_mode & 0o777 == 0o600
+
+
+async def test_a_broken_form_is_not_logged(rig, caplog):
+    reply = await rig.lb.exchange(post("/v1/files", b"--B\r\nno header: x\r\n", FORM))
+    assert reply.code == "invalid_form"
+    assert not [it for it in caplog.records if "multipart" in it.name]
