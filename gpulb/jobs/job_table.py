@@ -84,12 +84,13 @@ def begin(db: Connection, job: Job, quota: Quota) -> None:
         db.execute(update, (total, tokens, json.dumps(job.listed_models), job.id))
 
 
-def cancel(db: Connection, tenant: str, job_id: str, is_batch: bool) -> Job:
+def cancel(db: Connection, tenant: str, job_id: str, is_batch: bool) -> tuple[Job, bool]:
+    """The job, and whether it was this call that stopped it."""
     job = get(db, tenant, job_id, is_batch)
-    if job.status in (Status.VALIDATING, Status.IN_PROGRESS):
+    if stops := job.status in (Status.VALIDATING, Status.IN_PROGRESS):
         is_running_batch = is_batch and job.status is Status.IN_PROGRESS
         move(db, job, Status.CANCELLING if is_running_batch else Status.CANCELLED)
-    return get(db, tenant, job_id, is_batch)
+    return get(db, tenant, job_id, is_batch), stops
 
 
 def conclude(

@@ -4,9 +4,10 @@ import asyncio
 import contextlib
 import logging
 import time
+from collections.abc import Collection
 from functools import partial
 
-from gpulb.core.refusal import UNKNOWN_MODEL, Refusal, RefusedError
+from gpulb.core.refusal import INTERNAL_ERROR, UNKNOWN_MODEL, Refusal, RefusedError
 from gpulb.jobs import job_table, line_table
 from gpulb.jobs.batch_format import error_line
 from gpulb.jobs.batch_reader import BatchReader, problem_of
@@ -23,6 +24,8 @@ from gpulb.wire.jsonbody import Json
 
 log = logging.getLogger(__name__)
 
+FLEET_KNOWN_AFTER = 15.0  # After a start, probes and agents have yet to name their models.
+_LOOK_FOR_MODELS_EVERY = 0.1
 _RETRY_FAULT_AFTER = 60.0
 _UNFINISHED = {
     Status.CANCELLED: Refusal(410, "batch_cancelled", "The batch was cancelled before this ran."),
@@ -38,6 +41,8 @@ class Lifecycle:
         self._runner = runner
         self._recorder = recorder
         self._one_file_at_a_time = asyncio.Lock()
+        self._fleet_known_at = time.monotonic() + FLEET_KNOWN_AFTER
+        self.inherited: set[str] = set()  # Batches that the last owner had not finished checking.
 
     async def conduct(self, job_id: str) -> None:
         """Return when the job has ended."""
@@ -86,6 +91,11 @@ class Lifecycle:
             problems = [problem_of(not_found("file").refusal)]
         except RefusedError as error:
             problems = [problem_of(error.refusal)]
+        except STORAGE_ERRORS:
+            raise
+        except Exception:  # The same file would bring the same fault for ever.
+            log.exception("%s cannot be checked", job.id)
+            problems = [problem_of(INTERNAL_ERROR)]
         errors = {"object": "list", "data": problems}
         await self._run(job_table.move, job, Status.FAILED, {"errors": errors})
 
@@ -98,12 +108,21 @@ class Lifecycle:
             reader = BatchReader(file, job.path, site.config.limits.body, read_call)
             while not reader.is_done:
                 await self._run(line_table.add, job, await asyncio.to_thread(reader.next_page))
+        if job.id in self.inherited:
+            await self._wait_until_listed(reader.models)
         job.listed_models = listed_among(site, reader.models)
         return reader.problems + [
             problem_of(UNKNOWN_MODEL, number)
             for model, number in reader.models.items()
             if route_of(site, job.tenant, job.path, model) is None
         ]
+
+    async def _wait_until_listed(self, models: Collection[str]) -> None:
+        """Or a restart could fail the batch, or give it to the first model that turns up."""
+        while time.monotonic() < self._fleet_known_at:
+            if len(listed_among(self._site, filter(None, models))) == sum(map(bool, models)):
+                return
+            await asyncio.sleep(_LOOK_FOR_MODELS_EVERY)
 
     async def _conclude(self, job: Job, status: Status) -> None:
         """Write a batch's results to its two files, in the order of its input."""

@@ -37,6 +37,7 @@ class JobQueue:
 
     async def run(self, unfinished: list[Job]) -> None:
         """Until cancelled. Lines that are running then are left for the next owner."""
+        self._lifecycle.inherited = {it.id for it in unfinished if it.status is Status.VALIDATING}
         try:
             async with self._tasks:
                 self._is_running = True
@@ -63,8 +64,8 @@ class JobQueue:
 
     async def cancel(self, tenant: str, job_id: str, is_batch: bool) -> Job:
         async def stop() -> Job:
-            job = await self.store.database.run(job_table.cancel, tenant, job_id, is_batch)
-            if job.status in (Status.CANCELLING, Status.CANCELLED) and job.id in self._conductors:
+            job, stopped = await self.store.database.run(job_table.cancel, tenant, job_id, is_batch)
+            if stopped and job.id in self._conductors:
                 self._conduct(job)
             return job
 

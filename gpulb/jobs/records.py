@@ -104,6 +104,7 @@ class Job:
             "input_tokens": self.input_tokens,
             "input_tokens_details": {"cached_tokens": self.cached_tokens},
             "output_tokens": self.output_tokens,
+            "output_tokens_details": {"reasoning_tokens": 0},  # SDKs require it. It is not counted.
             "total_tokens": self.input_tokens + self.output_tokens,
         }
         progress = {"input_file_id": self.input_file_id, "request_counts": counts, "usage": usage}

@@ -4,6 +4,7 @@ from collections import Counter
 import openai
 import pytest
 
+from gpulb.jobs import lifecycle
 from gpulb.proxy.keys import hash_key
 from tests.jobs.rig import ASYNC, echo, jsonl, request, requests, text_of
 from tests.support.client import CHAT, until
@@ -22,6 +23,7 @@ async def test_a_batch_through_the_sdk(rig, engine):
     batch = await rig.ended(created)
     assert (batch.status, counts(batch), batch.error_file_id) == ("completed", (60, 60, 0), None)
     assert (batch.metadata, batch.model, batch.usage.total_tokens) == ({"run": "7"}, "m", 600)
+    assert openai.types.Batch.model_validate(batch.to_dict()).id == batch.id
     assert batch.created_at <= batch.in_progress_at <= batch.finalizing_at <= batch.completed_at
     assert await rig.answers(batch) == [(f"r{n}", f"r{n}") for n in range(60)]
     assert (await rig.sdk.files.retrieve(batch.output_file_id)).purpose == "batch_output"
@@ -175,6 +177,23 @@ async def test_a_batch_accepted_before_any_model_is_known(start_jobs, start_engi
     assert counts(await rig.ended(batch)) == (5, 5, 0)
 
 
+async def test_a_batch_checked_after_a_restart_waits_for_its_model_to_be_listed(
+    start_jobs, start_engine, engine, tmp_path, monkeypatch
+):
+    rig, own = await start_jobs(engine), await start_engine(replies({}), models=("n",))
+    with monkeypatch.context() as patch:
+        patch.setattr(lifecycle.Lifecycle, "_validate", lambda *_: asyncio.Event().wait())
+        batch = await rig.submit(requests(3, model="n"))
+        await rig.lb.reload(jobs={"dir": tmp_path / "other"})
+        await rig.sdk.files.list()
+    looks, listed_among = [], lifecycle.listed_among
+    monkeypatch.setattr(lifecycle, "listed_among", lambda *it: looks.append(1) or listed_among(*it))
+    await rig.lb.reload(jobs={"dir": rig.directory})
+    await until(lambda: len(looks) > 1 or engine.calls)
+    await rig.lb.reload(backends=[engine.url, own.url])
+    assert (counts(await rig.ended(batch)), engine.calls) == ((3, 3, 0), [])
+
+
 async def test_cancelling_stops_running_lines_and_keeps_finished_ones(rig, engine):
     batch = await rig.submit([*requests(3), request("slow")])
     await rig.reaches(batch, lambda it: it.request_counts.completed == 3)
@@ -289,3 +308,34 @@ async def test_quotas(start_jobs, engine):
     engine.gate.set()
     await b.ended(running)
     assert (await b.run(requests(1, max_tokens=1000))).status == "completed"
+
+
+async def test_a_fault_in_checking_a_file_fails_its_batch(rig, monkeypatch, caplog):
+    monkeypatch.setattr(lifecycle, "call_of", lambda *_: 1 / 0)
+    batch = await rig.run(requests(1))
+    assert (batch.status, batch.errors.data[0].code) == ("failed", "internal_error")
+    assert "ZeroDivisionError" in caplog.text
+    caplog.clear()
+
+
+async def test_a_method_that_is_no_text_is_reported_with_its_line(rig):
+    batch = await rig.run(b'{"custom_id": "a", "method": %b}' % (b"[" * 1020 + b"]" * 1020))
+    assert [(it.code, it.line) for it in batch.errors.data] == [("invalid_method", 1)]
+
+
+async def test_cancelling_again_does_not_begin_the_files_again(rig, engine, monkeypatch):
+    begun, may_go_on, write = [], asyncio.Event(), lifecycle.Lifecycle._write_results
+
+    async def write_slowly(*args):
+        begun.append(args)
+        await may_go_on.wait()
+        await write(*args)
+
+    monkeypatch.setattr(lifecycle.Lifecycle, "_write_results", write_slowly)
+    batch = await rig.submit([request("slow")])
+    await until(lambda: engine.calls)
+    await rig.sdk.batches.cancel(batch.id)
+    await until(lambda: begun)
+    assert (await rig.sdk.batches.cancel(batch.id)).status == "cancelling"
+    may_go_on.set()
+    assert ((await rig.ended(batch)).status, len(begun)) == ("cancelled", 1)
