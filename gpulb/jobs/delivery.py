@@ -52,6 +52,11 @@ class Delivery:
         if self.source:
             self.source.cancel()
 
+    def withdraw(self) -> None:
+        """End one that has not started, with no blame."""
+        self.cancel()
+        self._on_end(self)
+
     @property
     def is_final(self) -> bool:
         """Whether another try would bring the same."""

@@ -78,19 +78,34 @@ class Runner:
         while True:
             self._wanted.clear()
             for destination, feed in list(self._feeds.items()):
-                if feed.turns and self._has_room(feed) and route_of(self._site, *destination):
+                if self._is_full and feed.waiting and not self._is_up(destination):
+                    self._withdraw(feed)
+                elif feed.turns and self._has_room(feed) and self._is_up(destination):
                     await self._supply(feed)
                     self._wanted.set()
             timer = asyncio.get_running_loop().call_later(LOOK_AGAIN_AFTER, self._wanted.set)
             await self._wanted.wait()
             timer.cancel()
 
+    @property
+    def _is_full(self) -> bool:
+        return self._held_bytes >= SHARE_OF_BUFFERS * self._site.config.limits.buffered
+
+    def _is_up(self, destination: Destination) -> bool:
+        route = route_of(self._site, *destination)
+        return route is not None and self._site.scheduler.router.shared_offer(route) is not None
+
+    def _withdraw(self, feed: Feed) -> None:
+        """Lines whose model is down must not keep the memory that other lines could run in."""
+        while feed.waiting:
+            next(iter(feed.waiting)).withdraw()
+
     def _has_room(self, feed: Feed) -> bool:
         most = most_waiting(len(self._site.scheduler.backends))
         return (
             len(feed.waiting) + READ_LINES <= most
             and feed.waiting_bytes < MOST_WAITING_BYTES
-            and self._held_bytes < SHARE_OF_BUFFERS * self._site.config.limits.buffered
+            and not self._is_full
             and not self._recorder.is_behind
         )
 

@@ -147,6 +147,21 @@ async def test_a_model_that_is_down_waits_and_holds_up_no_other(start_jobs, star
     assert counts(await rig.ended(batch)) == (305, 305, 0)
 
 
+async def test_a_model_that_goes_down_gives_its_memory_to_the_others(
+    start_jobs, start_engine, engine
+):
+    other = await start_engine(lambda call: call.hang(), models=("n",))
+    rig = await start_jobs(engine, other, limits={"body": 20_000, "buffered": 40_000})
+    stuck = await rig.submit(requests(30, model="n", user="x" * 1000))
+    await until(lambda: other.calls)
+    await other.kill()
+    assert counts(await rig.run(requests(5))) == (5, 5, 0)
+
+    other.handler = replies({})
+    await other.start()
+    assert counts(await rig.ended(stuck)) == (30, 30, 0)
+
+
 async def test_lines_wait_for_their_own_model_when_only_another_is_left(
     start_jobs, start_engine, engine
 ):
@@ -172,7 +187,7 @@ async def test_a_batch_accepted_before_any_model_is_known(start_jobs, start_engi
         await it.kill()
     rig = await start_jobs(engine, other)
     batch = await rig.submit(requests(5))
-    await until(lambda: len(rig.lb.scheduler.tickets) == 5)
+    await rig.reaches(batch, lambda it: it.status == "in_progress")
     await engine.start()
     assert counts(await rig.ended(batch)) == (5, 5, 0)
 
