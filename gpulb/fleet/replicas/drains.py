@@ -1,5 +1,6 @@
 """Makes a drain on one replica hold on all. Of two changes to one drain, the later wins."""
 
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -10,7 +11,6 @@ from gpulb.core.scheduler import Scheduler
 from gpulb.fleet.replicas.update import LIFETIME, DrainState, Update
 
 DRAINERS = (OPERATOR, AUTOSCALE)  # An agent's drain travels in its reports.
-_INSTANT = 0.001
 
 Key = tuple[str, str]  # A backend's URL, and who drains it.
 
@@ -83,7 +83,7 @@ class SharedDrains:
         for (backend, by), _ in before.items() ^ self._in_force.items():
             if backend in self._scheduler.backends:
                 last = self._changes.get((backend.url, by), _Change(0, None))
-                made_at = max(self._epoch + now, last.made_at + _INSTANT)
+                made_at = max(self._epoch + now, math.nextafter(last.made_at, math.inf))
                 self._changes[backend.url, by] = _Change(made_at, backend.drains.get(by))
                 self._has_news = True
 

@@ -5,10 +5,10 @@ readers ignore what they do not know. Any other change needs a new VERSION, whic
 """
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
 
 import orjson
-from pydantic import NonNegativeInt, PositiveInt, TypeAdapter
+from pydantic import Field, FiniteFloat, NonNegativeInt, PositiveInt, TypeAdapter
 
 VERSION = 1
 INTERVAL = 0.05
@@ -18,9 +18,9 @@ LIFETIME = 3.0  # Of what a replica said of its load.
 # A backend's URL, the prompt's bytes and tokens, its blocks' hashes and ends, and its cache key.
 SentPrompt = tuple[str, PositiveInt, PositiveInt, list[int], list[int], int | None]
 # Open requests, running totals of requests and tokens, and how much of each allowance is spent.
-TenantUse = tuple[NonNegativeInt, int, int, float, float]
+TenantUse = tuple[NonNegativeInt, int, int, FiniteFloat, FiniteFloat]
 # A backend's URL, who drains it, when that last changed, and the reason. None: undrained.
-DrainState = tuple[str, str, float, str | None]
+DrainState = tuple[str, str, FiniteFloat, str | None]
 # An agent, its report's sequence number, and the report.
 AgentReport = tuple[str, int, str]
 
@@ -30,7 +30,7 @@ class JobsOwner:
     """Where the owner of the jobs directory answers, and what it has to do."""
 
     url: str
-    certificate: str | None = None  # Its SHA-256, in hex.
+    certificate: Annotated[str, Field(pattern="^[0-9a-f]{64}$")] | None = None  # Its SHA-256.
     backlog: dict[str, tuple[int, int, int]] = field(default_factory=dict)  # By pool.
     status: dict[str, Any] = field(default_factory=dict)
 
@@ -61,4 +61,7 @@ def encode(update: Update) -> bytes:
 
 def decode(data: bytes) -> Update:
     """Raises ValueError."""
-    return _UPDATE.validate_python(orjson.loads(data))
+    update = _UPDATE.validate_python(orjson.loads(data))
+    if any(len(hashes) != len(ends) for _, _, _, hashes, ends, _ in update.prompts):
+        raise ValueError("a block of a prompt has no end")
+    return update

@@ -203,6 +203,17 @@ def test_only_an_operators_drain_outlasts_its_backends_absence(group, by, kept):
     assert [set(it.at(URLS[0]).drains) for it in replicas] == [kept, kept]
 
 
+@pytest.mark.parametrize("made_at", [1e9, 1e18])
+def test_a_drain_dated_in_the_future_can_be_ended(group, made_at):
+    first, second = group.start(2)
+    first.sharing.drains.hear([(URLS[0], "operator", made_at, "for now")], group.now)
+    group.run(2 * WHOLE_INTERVAL)
+    assert second.at(URLS[0]).drains
+    second.fleet.undrain(second.at(URLS[0]), "operator", group.now)
+    group.run(2 * WHOLE_INTERVAL)
+    assert [it.at(URLS[0]).drains for it in group.members] == [{}, {}]
+
+
 def test_a_successor_does_not_undo_an_undrain_made_during_the_upgrade(group):
     old, other = group.start(2)
     old.fleet.drain(old.at(URLS[0]), "operator", "for repair", group.now)
@@ -252,7 +263,14 @@ def test_a_tenants_rate_counts_once_everywhere_newcomers_included(group):
 
 def test_an_update_from_a_later_release_is_read_and_a_malformed_one_refused():
     assert decode(b'{"replica":"a","in_flight":{"u":2},"new":1}').in_flight == {"u": 2}
-    for message in (b"", b"[]", b'{"replica":"a","in_flight":{"u":-1}}'):
+    malformed = (
+        b'"in_flight":{"u":-1}',
+        b'"prompts":[["u",8,2,[1,2],[8],null]]',
+        b'"tenants":{"t":[0,0,0,"inf",0]}',
+        b'"drains":[["u","operator","nan",null]]',
+        b'"jobs":{"url":"https://a","certificate":"ab"}',
+    )
+    for message in (b"", b"[]", *(b'{"replica":"a",%b}' % field for field in malformed)):
         with pytest.raises(ValueError):
             decode(message)
 
