@@ -78,6 +78,8 @@ class Replicas(Feature):
     def extend_status(self, status: Json) -> None:
         status["replicas"] = None
         if not (self._link and self._job_routes):
+            if self.scheduler.config.replicas:  # Or `drain --wait` would take it to be alone.
+                status["replicas"] = {"connected": False, "count": 1, "error": None}
             return
         link, count = self._link, len(self._link.sharing.others) + 1
         status["replicas"] = {"connected": link.is_connected, "count": count, "error": link.error}
@@ -117,7 +119,7 @@ class Replicas(Feature):
 
     def _figures(self) -> ReplicaFigures | None:
         if (link := self._link) is None:
-            return None
+            return ReplicaFigures(False, 1, False) if self.scheduler.config.replicas else None
         return ReplicaFigures(link.is_connected, len(link.sharing.others) + 1, self.is_actor())
 
 

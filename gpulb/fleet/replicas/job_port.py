@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import hashlib
 import re
 import socket
@@ -15,6 +16,8 @@ from gpulb.fleet.replicas.update import JobsOwner
 from gpulb.proxy.gateway import Gateway
 
 _CERTIFICATE = re.compile(f"{ssl.PEM_HEADER}.*?{ssl.PEM_FOOTER}", re.DOTALL)
+_BIND_TRIES = 20
+_BIND_INTERVAL = 0.05
 
 
 @contextlib.asynccontextmanager
@@ -30,13 +33,25 @@ async def job_port(gateway: Gateway, config: Config) -> AsyncIterator[JobsOwner]
     known_as = host
     if host in ("0.0.0.0", "::"):
         known_as = await asyncio.to_thread(_own_address, config.replicas.redis_url.hosts)
-    family = socket.AF_INET6 if ":" in host else socket.AF_INET
-    with socket.create_server((host, port), family=family, dualstack_ipv6=host == "::") as bound:
+    with await _bind(host, port) as bound:
         address = Address(known_as, bound.getsockname()[1])
         loop = asyncio.get_running_loop()
         server = await loop.create_server(gateway.new_connection, sock=bound.dup(), ssl=tls)
         with contextlib.closing(server):
             yield JobsOwner(f"{'https' if tls else 'http'}://{address}", certificate)
+
+
+async def _bind(host: str, port: int) -> socket.socket:
+    """The last owner may let go of the directory a moment before it closes this port."""
+    family, tries = socket.AF_INET6 if ":" in host else socket.AF_INET, 0
+    while True:
+        try:
+            return socket.create_server((host, port), family=family, dualstack_ipv6=host == "::")
+        except OSError as error:
+            tries += 1
+            if error.errno != errno.EADDRINUSE or tries == _BIND_TRIES:
+                raise
+        await asyncio.sleep(_BIND_INTERVAL)
 
 
 def _fingerprint(chain: Path) -> str:

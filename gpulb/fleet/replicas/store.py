@@ -81,7 +81,7 @@ class Store:
         try:
             async with asyncio.timeout(TIMEOUT):
                 self._read_to, holds, agreed, updates = await self._script(self._keys, arguments)
-        except (RedisError, OSError) as error:
+        except (RedisError, OSError, UnicodeError) as error:  # The last: a bad host name.
             await self.disconnect()  # So that Sentinel is asked again who the master is.
             raise StoreError(self._in_words(error)) from None
         return Answer(updates, bool(holds), agreed)
@@ -103,9 +103,11 @@ class Store:
 
 def _clients(url: RedisUrl) -> list[Redis]:
     """The server's, then any Sentinels'."""
+    options: dict[str, Any] = dict(parse_url(url.server))
+    if "decode_responses" in options:
+        raise ValueError("decode_responses, since what replicas share is not text")
     if url.master is None:
         return [Redis.from_url(url.server)]
-    options: dict[str, Any] = dict(parse_url(url.server))
     del options["host"]
     options.pop("port", None)
     options.pop("sentinel_password", None)

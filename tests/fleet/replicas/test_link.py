@@ -1,14 +1,21 @@
 """The daemon's side of Redis, as far as it shows without one."""
 
 import asyncio
+import socket
 
+import aiohttp
 import pytest
 
 from gpulb.app.replicas import check_replicas
 from gpulb.app.setup import ConfigSource
 from gpulb.config.load import ConfigError
-from gpulb.core.sections.replicas import parse_redis_url
-from tests.support.client import until
+from gpulb.core.sections.replicas import ReplicasConfig, parse_redis_url
+from gpulb.fleet.replicas.job_port import job_port
+from gpulb.fleet.replicas.sharing import Sharing
+from gpulb.fleet.replicas.store import Store, StoreError
+from gpulb.proxy.gateway import Gateway
+from gpulb.proxy.keys import hash_key
+from tests.support.client import CHAT, until
 
 
 @pytest.mark.parametrize(
@@ -33,6 +40,7 @@ def test_urls(text, server, hosts, master):
         "redis://:hunter2@a,b",
         "redis://:hunter2@host:port",
         "redis://:hunter2@host/0?nonsense=1",
+        "redis://:hunter2@host/0?decode_responses=True",
         "redis+sentinel://:hunter2@host",
     ],
 )
@@ -57,3 +65,41 @@ async def test_without_redis_it_serves_alone_and_says_so(start_daemon, engine, c
         await lb.reload(replicas=None)
         await until(lambda: lb.daemon.status()["replicas"] is None)
         assert (await lb.chat()).status == 200
+
+
+@pytest.fixture
+def no_redis(tmp_path):
+    return {"redis": f"unix://{tmp_path}/absent"}
+
+
+async def test_a_host_name_that_cannot_be_encoded_is_an_outage_like_any_other():
+    store = Store(ReplicasConfig(redis="redis://cache..localhost"), "a")
+    with pytest.raises(StoreError, match="label"):
+        await store.exchange(b"", b"", wants_lease=False)
+
+
+async def test_after_a_fault_in_sharing_it_does_not_pass_for_a_lone_process(
+    start_daemon, engine, no_redis, monkeypatch, caplog
+):
+    lb = await start_daemon(engine, replicas=no_redis)
+    monkeypatch.delattr(Sharing, "hear")
+    await until(lambda: "replicas failed" in caplog.text)
+    assert lb.daemon.status()["replicas"]["connected"] is False
+    assert b"\ngpulb_redis_up 0.0" in (await lb.admin("GET", "/metrics")).body
+    caplog.clear()
+
+
+async def test_the_job_port_waits_for_the_last_owner_and_asks_for_a_key(
+    start_daemon, engine, no_redis
+):
+    with socket.create_server(("127.0.0.1", 0)) as last_owners:
+        replicas = no_redis | {"jobs_listen": f"127.0.0.1:{last_owners.getsockname()[1]}"}
+        tenants = [{"name": "t", "keys": [hash_key(b"key")]}]
+        lb = await start_daemon(engine, replicas=replicas, tenants=tenants)
+        asyncio.get_running_loop().call_soon(last_owners.close)
+        async with (
+            job_port(Gateway(lb.daemon.site), lb.scheduler.config) as port,
+            aiohttp.ClientSession() as session,
+            session.post(port.url + CHAT, json={}) as reply,
+        ):
+            assert reply.status == 401
