@@ -157,7 +157,9 @@ def check_autoscale(config: Config) -> None:
         try:
             importlib.import_module("gpulb.fleet.autoscale.aws")
         except ImportError:
-            raise ConflictError(key, "needs boto3: pip install 'gpulb[aws]'") from None
+            raise ConflictError(
+                key, "needs boto3: pip install '.[aws]' in gpulb's source"
+            ) from None
 
 
 def _describe(size: Size) -> Json | None:

@@ -131,7 +131,9 @@ def check_replicas(config: Config) -> None:
     try:
         from gpulb.fleet.replicas.store import Store, StoreError
     except ImportError:
-        raise ConflictError(key, "needs redis-py: pip install 'gpulb[redis]'") from None
+        raise ConflictError(
+            key, "needs redis-py: pip install '.[redis]' in gpulb's source"
+        ) from None
     try:
         Store(config.replicas, replica="")
     except StoreError as error:

@@ -17,7 +17,6 @@ IDLE_SECONDS = 3.0  # Engines close theirs at 5 s.
 MOST_IDLE = 256  # For each backend. Busy connections have no cap.
 # A host that vanishes sends no reset; the kernel finds out in about 20 s.
 _KEEPALIVE = {"TCP_KEEPIDLE": 10, "TCP_KEEPINTVL": 3, "TCP_KEEPCNT": 3}
-_KEEPALIVE["TCP_USER_TIMEOUT"] = 20_000  # Keep-alive rests while a request is unacknowledged.
 
 
 class Origin:

@@ -32,6 +32,7 @@ class Upstream(asyncio.Protocol):
         "_head",
         "_headers",
         "_in_body",
+        "_limits_silence",
         "_parser",
         "_pieces",
         "_reusable",
@@ -67,17 +68,23 @@ class Upstream(asyncio.Protocol):
         self._head: tuple[int, Headers] | None = None
         self._unparsed = 0
         self._bodiless = self._complete = self._in_body = False
-        self._reusable = self._until_close = False
+        self._reusable = self._until_close = self._limits_silence = False
 
     def send(self, receiver: Receiver, head: bytes, body: bytes) -> None:
         self.receiver = receiver
         self.uses += 1
         self.heard = self._complete = self._in_body = self._until_close = False
         self._bodiless = head.startswith(b"HEAD ")
-        if len(body) > _FITS_A_WINDOW and hasattr(socket, "TCP_USER_TIMEOUT"):
-            sock = self.transport.get_extra_info("socket")
-            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 0)
+        if (is_small := len(body) <= _FITS_A_WINDOW) != self._limits_silence:
+            self._limit_silence(is_small)
         self.transport.writelines((head, body))
+
+    def _limit_silence(self, is_on: bool) -> None:
+        """TCP keep-alive rests while a request is unacknowledged, so that needs its own limit."""
+        self._limits_silence = is_on
+        sock = self.transport.get_extra_info("socket")
+        if sock and hasattr(socket, "TCP_USER_TIMEOUT"):
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 20_000 if is_on else 0)
 
     def close(self) -> None:
         """At once, which tells the engine to stop working."""

@@ -66,6 +66,9 @@ def plan_continuation(call: Call, seen: bytes) -> Continuation | None:
     limit = token_limit(fields)
     at_limit = limit is not None and progress.tokens >= limit
     trimmed = progress.text[len(shown) :]
+    if trimmed and not (at_limit or progress.finished):  # The next engine writes them again.
+        progress.tokens -= progress.trailing_blank_tokens
+        progress.trailing_blank_tokens = 0
     for name in (*TOKEN_LIMIT_FIELDS, "min_tokens"):
         if limit := count(fields.get(name)):
             changes[name] = max(1, limit - progress.tokens)

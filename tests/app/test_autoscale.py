@@ -310,7 +310,7 @@ async def test_no_backend_is_removed_under_the_old_process_of_an_upgrade(tmp_pat
         ({"webhook": "http://127.0.0.1/"}, "webhook: needs max"),
         ({"max": 2, "webhook": "hunter2"}, "must be a URL"),
         ({"max": 2, "webhook": "http://127.0.0.1/", "aws_asg": "gpus"}, "cannot go with webhook"),
-        ({"max": 2, "aws_asg": "gpus"}, "pip install 'gpulb[aws]'"),
+        ({"max": 2, "aws_asg": "gpus"}, "pip install '.[aws]'"),
     ],
 )
 async def test_a_bad_section_is_refused(lb, monkeypatch, section, message):

@@ -89,6 +89,7 @@ async def test_white_space_at_the_seam_is_neither_doubled_nor_lost(relay, then):
     chunks = await relay(streams(*words("1", ",", " "), then="drop"), rest(*then), max_tokens=9)
     assert text_of(chunks) == "1, 3"
     assert chunks[-1].usage.prompt_tokens == 10
+    assert relay.engines[1].calls[0].json["max_tokens"] == 7
 
 
 async def test_a_stream_cut_at_its_token_limit_gains_no_text(relay):

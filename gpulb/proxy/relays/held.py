@@ -1,9 +1,6 @@
 """Replies that are judged before the client sees them."""
 
-from __future__ import annotations
-
 from time import monotonic
-from typing import TYPE_CHECKING
 
 from gpulb.core.ticket import Outcome
 from gpulb.proxy.relays.base import Answer, Relay
@@ -11,9 +8,6 @@ from gpulb.wire.errors import outcome_of_error, outcome_of_status
 from gpulb.wire.jsonbody import object_or_empty
 from gpulb.wire.routes import Api
 from gpulb.wire.usage import read_usage
-
-if TYPE_CHECKING:
-    pass
 
 LARGEST_HELD_REPLY = 256 * 1024
 

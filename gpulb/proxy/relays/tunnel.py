@@ -1,15 +1,9 @@
 """WebSockets."""
 
-from __future__ import annotations
-
 from time import monotonic
-from typing import TYPE_CHECKING
 
 from gpulb.core.ticket import Outcome
 from gpulb.proxy.relays.base import Relay
-
-if TYPE_CHECKING:
-    pass
 
 
 class TunnelRelay(Relay):
