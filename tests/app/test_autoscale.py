@@ -164,9 +164,10 @@ async def test_pools_that_never_ran_are_started_until_one_has_the_model(
 
 
 async def test_a_spot_node_is_replaced_on_its_notice(start_daemon, start_engine, start_agent, hook):
-    notices = []
+    notices, lb = [], None
 
     async def launch(_):
+        await until(lambda: lb)  # With `min`, the first order can come while the daemon starts.
         notices.append(await start_agent(lb, await start_engine(), f"spot-{len(notices)}"))
 
     hook.then = launch
