@@ -9,6 +9,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from gpulb.sim.engine import EngineSpec
 from gpulb.sim.server import MODEL, EngineServer
+from tests.support.client import until
 
 HELLO = [{"role": "user", "content": "Hello"}]
 CONTINUE = {"continue_final_message": True, "add_generation_prompt": False}
@@ -33,11 +34,6 @@ async def sdk(engine):
 async def http(engine):
     async with aiohttp.ClientSession(engine.url) as session:
         yield session
-
-
-async def until(condition):
-    while not condition():
-        await asyncio.sleep(0.005)
 
 
 async def chat(sdk, messages=HELLO, **fields):
