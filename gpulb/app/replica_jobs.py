@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import asdict, fields, replace
 from time import monotonic
 
 from gpulb.app.feature import Json
@@ -11,7 +11,7 @@ from gpulb.app.jobs import Jobs
 from gpulb.core.background import Backlog
 from gpulb.core.refusal import RefusedError
 from gpulb.fleet.replicas.job_port import job_port
-from gpulb.fleet.replicas.update import JobsOwner
+from gpulb.fleet.replicas.update import JobsOwner, JobsStatus
 from gpulb.jobs.errors import NOT_OPEN
 from gpulb.jobs.routes import job_route
 from gpulb.proxy.forward import NotReachedError, forward, may_forward
@@ -51,7 +51,8 @@ class ReplicaJobs:
         status: Json = {"pools": []}
         self._jobs.extend_status(status)
         backlog = {pool: (*it,) for pool, it in self._scheduler.background.backlog.items()}
-        return replace(self._port, backlog=backlog, status=status["jobs"] or {})
+        shared = JobsStatus(**{it.name: status["jobs"][it.name] for it in fields(JobsStatus)})
+        return replace(self._port, backlog=backlog, status=shared)
 
     def claims(self, request: Incoming) -> str | None:
         if self._other_owner() is None and self._scheduler.config.jobs is None:
@@ -91,7 +92,7 @@ class ReplicaJobs:
     def extend_status(self, status: Json) -> None:
         if self._is_owner or (owner := self._other_owner()) is None:
             return
-        status["jobs"] = owner.status | {"owns_directory": False}
+        status["jobs"] = asdict(owner.status) | {"owns_directory": False}
         for pool in status["pools"]:
             pool["job_backlog"] = owner.backlog.get(pool["name"], Backlog())[0]
 

@@ -3,41 +3,73 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterable
+import os
+import socket
+from collections.abc import Callable, Iterable, Sequence
 from time import monotonic
 from typing import TYPE_CHECKING
 
 from prometheus_client.registry import Collector
 
+from gpulb import __version__
 from gpulb.app.agents import Agents
 from gpulb.app.feature import Feature, Json
 from gpulb.app.jobs import Jobs
 from gpulb.core.config import Config
 from gpulb.core.section import ConflictError
 from gpulb.core.sections.replicas import ReplicasConfig
+from gpulb.fleet.replicas.roll import Member, Roll
+from gpulb.fleet.replicas.update import About, DrainState, Update
 from gpulb.metrics.replicas import ReplicaFigures, ReplicasCollector
 from gpulb.proxy.gateway import Gateway
 
 if TYPE_CHECKING:
     from gpulb.app.replica_jobs import ReplicaJobs
     from gpulb.fleet.replicas.link import Link
-    from gpulb.fleet.replicas.update import DrainState
 
 
 class Replicas(Feature):
+    """It is its link's Rider."""
+
     name = "replicas"
 
     def __init__(self, gateway: Gateway, agents: Agents, jobs: Jobs) -> None:
         super().__init__(gateway.site.scheduler)
+        self.hear_digest: Callable[[str, object], None] = lambda replica, digest: None
         self._gateway = gateway
         self._agents = agents
         self._jobs = jobs
         self._link: Link | None = None
         self._job_routes: ReplicaJobs | None = None
+        self._roll = Roll()
+        self._host = socket.gethostname()
+        self._digest: object = None  # Until it is sent.
         self._inherited_drains: list[DrainState] = []
         self._changed = asyncio.Event()
         self._has_tried = asyncio.Event()
         self._is_retired = False
+
+    @property
+    def own_name(self) -> str:
+        port = self.scheduler.config.admin.listen.port
+        return f"{self._host}:{port}" if port else f"{self._host}/{os.getpid()}"
+
+    @property
+    def own_id(self) -> str | None:
+        """What the others' updates call this process, while it is in touch with them."""
+        return self._link.sharing.name if self._link and self._link.is_connected else None
+
+    @property
+    def size(self) -> int:
+        """Of the group, with those that are out of touch but not known to be lost."""
+        return len(self._roll)
+
+    def send_digest(self, digest: object) -> None:
+        self._digest = digest
+
+    def may_remove(self) -> bool:
+        """Whether a backend that looks empty can be trusted to be so."""
+        return self._roll.is_all_accounted_for(monotonic())
 
     def is_actor(self) -> bool:
         """Whether this process is the one that drives autoscaling."""
@@ -45,6 +77,17 @@ class Replicas(Feature):
             return True
         link = self._link
         return link is not None and link.wants_lease and link.lease.is_held(monotonic())
+
+    def tell(self, update: Update, now: float) -> None:
+        update.jobs = self._job_routes.as_owner() if self._job_routes else None
+        update.digest, self._digest = self._digest, None
+        self._roll.tell(update, self._about(), now)
+
+    def hear(self, updates: Sequence[Update], now: float) -> None:
+        self._roll.hear(updates, now)
+        for update in updates:
+            if update.digest is not None:
+                self.hear_digest(update.replica, update.digest)
 
     def check(self, config: Config) -> None:
         check_replicas(config)
@@ -76,13 +119,17 @@ class Replicas(Feature):
         return [ReplicasCollector(self._figures)]
 
     def extend_status(self, status: Json) -> None:
+        link = self._link
         status["replicas"] = None
-        if not (self._link and self._job_routes):
-            if self.scheduler.config.replicas:  # Or `drain --wait` would take it to be alone.
-                status["replicas"] = {"connected": False, "count": 1, "error": None}
+        if link or self.scheduler.config.replicas:  # With no link, it must not seem to be alone.
+            status["replicas"] = {
+                "connected": link is not None and link.is_connected,
+                "count": len(link.sharing.others) + 1 if link else 1,
+                "error": link and link.error,
+                "members": self._members(),
+            }
+        if not (link and self._job_routes):
             return
-        link, count = self._link, len(self._link.sharing.others) + 1
-        status["replicas"] = {"connected": link.is_connected, "count": count, "error": link.error}
         for backend in status["backends"]:
             backend["in_flight"] += link.sharing.load.in_flight.get(backend["url"], 0)
         for pool in status["pools"]:
@@ -101,7 +148,7 @@ class Replicas(Feature):
         from gpulb.fleet.replicas.link import Link
 
         job_routes = ReplicaJobs(self._gateway, self._jobs, lambda: link.jobs_owner)
-        link: Link = Link(config, self._gateway.site, self._agents.nodes, job_routes.as_owner)
+        link: Link = Link(config, self._gateway.site, self._agents.nodes, self)
         link.wants_lease, job_routes.is_retired = not self._is_retired, self._is_retired
         link.sharing.drains.inherit(self._inherited_drains, monotonic())
         self._link, self._job_routes, self._inherited_drains = link, job_routes, []
@@ -115,7 +162,21 @@ class Replicas(Feature):
                     task.cancel()
         finally:
             self._link = self._job_routes = None
+            self._roll = Roll()
             link.sharing.close(monotonic())
+
+    def _about(self) -> About:
+        pools = self.scheduler.config.pools.values()
+        autoscales = self.is_actor() and any(it.autoscale and it.autoscale.acts for it in pools)
+        return About(self.own_name, __version__, autoscales, self._is_retired)
+
+    def _members(self) -> list[Json]:
+        update = Update("", jobs=self._job_routes.as_owner() if self._job_routes else None)
+        if self._link:
+            self._link.sharing.load.tell(update)
+        own = Member.of(self._about(), update)
+        members = sorted([own, *self._roll.others(monotonic())], key=lambda it: it.name)
+        return [member._asdict() | {"self": member is own} for member in members]
 
     def _figures(self) -> ReplicaFigures | None:
         if (link := self._link) is None:

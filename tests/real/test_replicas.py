@@ -65,8 +65,7 @@ def valkey(tmp_path):
 
 
 async def all_hear(count, *replicas):
-    together = {"connected": True, "count": count, "error": None}
-    await until(lambda: all(it.daemon.status()["replicas"] == together for it in replicas))
+    await until(lambda: all(hears(count)(it.daemon.status()) for it in replicas))
 
 
 async def shows(process, condition):
@@ -77,7 +76,8 @@ async def shows(process, condition):
 
 
 def hears(count):
-    return lambda status: status["replicas"] == {"connected": True, "count": count, "error": None}
+    together = {"connected": True, "count": count, "error": None}
+    return lambda status: status["replicas"].items() >= together.items()
 
 
 def in_flight(status):

@@ -5,8 +5,9 @@ import contextlib
 import logging
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Sequence
 from time import monotonic
+from typing import Protocol
 
 from gpulb.core.sections.replicas import ReplicasConfig
 from gpulb.fleet.intake_nodes import Nodes
@@ -22,14 +23,18 @@ RETRY_INTERVAL = 0.5
 _FAREWELL_TIMEOUT = 0.5
 
 
+class Rider(Protocol):
+    """What travels in the updates beside the Scheduler's own state."""
+
+    def tell(self, update: Update, now: float) -> None:
+        """Add to each update that is about to be sent."""
+
+    def hear(self, updates: Sequence[Update], now: float) -> None:
+        """The others' updates, in order, after each exchange that succeeded, even with none."""
+
+
 class Link:
-    def __init__(
-        self,
-        config: ReplicasConfig,
-        site: Site,
-        nodes: Nodes,
-        own_jobs: Callable[[], JobsOwner | None],
-    ) -> None:
+    def __init__(self, config: ReplicasConfig, site: Site, nodes: Nodes, rider: Rider) -> None:
         name = secrets.token_hex(8)
         self.config = config
         self.sharing = Sharing(name, site.scheduler, nodes, epoch=time.time() - monotonic())
@@ -40,7 +45,7 @@ class Link:
         self.jobs_owner: JobsOwner | None = None  # If another replica is the one.
         self.has_tried = asyncio.Event()
         self._site = site
-        self._own_jobs = own_jobs
+        self._rider = rider
         self._store = Store(config, name)
         self._has_warned = False
 
@@ -65,7 +70,7 @@ class Link:
     async def _exchange(self) -> None:
         site, asked_at = self._site, monotonic()
         update = self.sharing.tell(asked_at)
-        update.jobs = self._own_jobs()
+        self._rider.tell(update, asked_at)
         try:
             answer = await self._store.exchange(
                 encode(update), site.secret, wants_lease=self.wants_lease
@@ -85,7 +90,9 @@ class Link:
             self.lease.granted(asked_at, monotonic())
         else:
             self.lease.lost()
-        self.sharing.hear(self._readable(answer.updates), monotonic())
+        updates, now = self._readable(answer.updates), monotonic()
+        self.sharing.hear(updates, now)
+        self._rider.hear([it for it in updates if it.replica != self.sharing.name], now)
         owners = (other.jobs for other in self.sharing.others.values() if other.jobs)
         self.jobs_owner = next(owners, None)
 

@@ -14,6 +14,7 @@ VERSION = 1
 INTERVAL = 0.05
 WHOLE_INTERVAL = 1.0  # What is otherwise sent only as it changes is repeated this often.
 LIFETIME = 3.0  # Of what a replica said of its load.
+MOST_LOST = 32
 
 # A backend's URL, the prompt's bytes and tokens, its blocks' hashes and ends, and its cache key.
 SentPrompt = tuple[str, PositiveInt, PositiveInt, list[int], list[int], int | None]
@@ -23,6 +24,33 @@ TenantUse = tuple[NonNegativeInt, int, int, FiniteFloat, FiniteFloat]
 DrainState = tuple[str, str, FiniteFloat, str | None]
 # An agent, its report's sequence number, and the report.
 AgentReport = tuple[str, int, str]
+Count = Annotated[int, Field(ge=0, le=10**15)]
+Name = Annotated[str, Field(max_length=300)]
+
+
+@dataclass
+class About:
+    """A replica, as an operator knows it."""
+
+    name: Name  # Unlike `Update.replica`, it outlasts a restart.
+    version: Name
+    autoscales: bool = False
+    is_stopping: bool = False
+
+
+# A replica that went silent without a farewell, and how many seconds ago it was given up.
+Loss = tuple[Name, About, Annotated[FiniteFloat, Field(ge=0)]]
+
+
+@dataclass
+class JobsStatus:
+    """The fields of `jobs` in the status."""
+
+    backlog_requests: Count = 0
+    backlog_tokens: Count = 0
+    running_requests: Count = 0
+    active_batches: Count = 0
+    error: str | None = None
 
 
 @dataclass
@@ -31,8 +59,8 @@ class JobsOwner:
 
     url: str
     certificate: Annotated[str, Field(pattern="^[0-9a-f]{64}$")] | None = None  # Its SHA-256.
-    backlog: dict[str, tuple[int, int, int]] = field(default_factory=dict)  # By pool.
-    status: dict[str, Any] = field(default_factory=dict)
+    backlog: dict[str, tuple[Count, Count, Count]] = field(default_factory=dict)  # By pool.
+    status: JobsStatus = field(default_factory=JobsStatus)
 
 
 @dataclass
@@ -50,6 +78,9 @@ class Update:
     drains: list[DrainState] = field(default_factory=list)
     reports: list[AgentReport] = field(default_factory=list)
     jobs: JobsOwner | None = None
+    about: About | None = None
+    lost: Annotated[list[Loss], Field(max_length=MOST_LOST)] = field(default_factory=list)
+    digest: Any = None  # The dashboard's, which checks it. A bad one must not cost us the load.
 
 
 _UPDATE = TypeAdapter(Update)
