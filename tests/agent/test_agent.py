@@ -16,7 +16,8 @@ from gpulb.sim.server import EngineServer
 from gpulb.wire.report import Registration
 from tests.agent.gpus import Gpus
 from tests.agent.pages import AWS_NOTICE, AwsMetadata, Site
-from tests.fleet.intake_rig import BROKEN, SECRET, SOUND, Rig, hold_request, running, until
+from tests.fleet.intake_rig import BROKEN, SECRET, SOUND, Rig, hold_request, running
+from tests.support.client import until
 
 
 @pytest.fixture(autouse=True)

@@ -6,7 +6,8 @@ import pytest
 
 from gpulb.fleet import intake_port
 from gpulb.wire import report as wire
-from tests.fleet.intake_rig import SECRET, Rig, report, until
+from tests.fleet.intake_rig import SECRET, Rig, report
+from tests.support.client import until
 
 
 def request(headers=b""):

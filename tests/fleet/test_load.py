@@ -9,7 +9,8 @@ from gpulb.core.telemetry import EngineLoad
 from gpulb.fleet import load
 from gpulb.wire import engine_load
 from tests.agent.pages import Site
-from tests.fleet.intake_rig import Rig, running, until
+from tests.fleet.intake_rig import Rig, running
+from tests.support.client import until
 
 BUSY = {"/metrics": "vllm:num_requests_running 6\nvllm:num_requests_waiting 2\n"}
 

@@ -7,9 +7,10 @@ from contextlib import ExitStack
 import openai
 import pytest
 
-from tests.fleet.intake_rig import SECRET, until
+from tests.fleet.intake_rig import SECRET
 from tests.real import engines
 from tests.real.agent_rig import child
+from tests.support.client import until
 from tests.support.process import ServeProcess
 
 ENDLESS = {

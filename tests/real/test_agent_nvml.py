@@ -8,7 +8,7 @@ import pytest
 
 from gpulb.core.telemetry import Gpu
 from gpulb.sim.server import EngineServer
-from tests.fleet.intake_rig import Rig, until
+from tests.fleet.intake_rig import Rig
 from tests.real import fake_nvml
 from tests.real.agent_rig import child
 from tests.real.fake_nvml import (
@@ -22,6 +22,7 @@ from tests.real.fake_nvml import (
     UNKNOWN_ERROR,
     uuid,
 )
+from tests.support.client import until
 
 OFF_THE_BUS = "XID 79: GPU has fallen off the bus"
 

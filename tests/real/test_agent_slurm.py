@@ -7,8 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.fleet.intake_rig import Rig, hold_request, until
+from tests.fleet.intake_rig import Rig, hold_request
 from tests.real.agent_rig import child
+from tests.support.client import until
 
 SCRIPT = Path(__file__).parents[2] / "deploy" / "slurm" / "engine.sbatch"
 ENGINE = """

@@ -1,6 +1,5 @@
 """The daemon in this process, and a client of it."""
 
-import asyncio
 import json
 from contextlib import aclosing
 
@@ -11,12 +10,7 @@ from gpulb.app.discovery import open_source
 from gpulb.app.setup import ConfigSource
 from gpulb.core.sections.discovery import DiscoveryConfig
 from gpulb.sim.server import MODEL
-
-
-async def until(condition):
-    async with asyncio.timeout(30):
-        while not condition():
-            await asyncio.sleep(0.005)
+from tests.support.client import until
 
 
 async def first_answer(discovery):

@@ -6,7 +6,8 @@ import pytest
 
 from gpulb.fleet.discovery import dns as dns_source
 from gpulb.fleet.discovery.source import SourceError
-from tests.fleet.discovery.rig import first_answer, until, urls
+from tests.fleet.discovery.rig import first_answer, urls
+from tests.support.client import until
 
 SRV = "_http._tcp.engines.test"
 

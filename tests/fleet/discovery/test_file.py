@@ -7,7 +7,8 @@ import pytest
 from gpulb.fleet.discovery import file
 from gpulb.fleet.discovery.file_format import read_backends
 from gpulb.fleet.discovery.source import SourceError
-from tests.fleet.discovery.rig import first_answer, until, urls
+from tests.fleet.discovery.rig import first_answer, urls
+from tests.support.client import until
 
 BOTH = ["http://a:8000", "http://b:8001"]
 

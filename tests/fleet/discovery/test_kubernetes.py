@@ -8,7 +8,8 @@ from aiohttp import web
 from gpulb.config.load import ConfigError
 from gpulb.fleet.discovery import cluster, kubernetes
 from tests.fleet.discovery.mocks import ApiServer, endpoint_slice, pod
-from tests.fleet.discovery.rig import first_answer, until
+from tests.fleet.discovery.rig import first_answer
+from tests.support.client import until
 
 
 def slice_of(engine, **conditions):

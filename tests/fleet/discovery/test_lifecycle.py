@@ -9,7 +9,7 @@ import pytest
 
 from gpulb.config.load import ConfigError, load_config
 from gpulb.fleet.discovery import tracker
-from tests.fleet.discovery.rig import until
+from tests.support.client import until
 from tests.support.process import ServeProcess
 
 

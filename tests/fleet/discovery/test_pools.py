@@ -7,7 +7,7 @@ import pytest
 
 from gpulb.sim.engine import EngineSpec
 from gpulb.sim.server import EngineServer
-from tests.fleet.discovery.rig import until
+from tests.support.client import until
 
 POOLS = {"spot": {"selector": {"spot": "true"}, "spill_to": "steady"}, "steady": {}}
 
