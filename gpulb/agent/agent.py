@@ -185,7 +185,7 @@ class Agent:
         if link.answered is None:
             return False
         report, answer = link.answered
-        return report.drain is not None and (answer.superseded or not answer.in_flight)
+        return report.drain is not None and (answer.superseded or answer.in_flight == 0)
 
 
 def _faults(readings: Readings) -> str:

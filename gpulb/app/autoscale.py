@@ -3,7 +3,6 @@
 import asyncio
 import importlib
 import logging
-import os
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import astuple
@@ -39,18 +38,22 @@ class Autoscale(Feature):
     name = "autoscale"
 
     def __init__(
-        self, site: Site, instance_id: Callable[[Backend], str | None], is_actor: Callable[[], bool]
+        self,
+        site: Site,
+        instance_id: Callable[[Backend], str | None],
+        is_actor: Callable[[], bool],
+        is_upgrading: Callable[[], bool],
     ) -> None:
         super().__init__(site.scheduler)
         self._recorders = site.recorders
         self._instance_id = instance_id
         self._is_actor = is_actor
+        self._is_upgrading = is_upgrading
         self._autoscaler = Autoscaler(self.scheduler, monotonic())
         self._drivers: dict[str, Driver] = {}
         self._is_wanted = asyncio.Event()
         self._is_retired = False
         self._acts_from = 0.0
-        self._predecessor: int | None = None  # It is our parent process for as long as it lives.
 
     def check(self, config: Config) -> None:
         check_autoscale(config)
@@ -98,13 +101,11 @@ class Autoscale(Feature):
         self._acts_from = monotonic() + HANDOVER_PAUSE
         backends = self.scheduler.backends
         return {
-            "pid": os.getpid(),
             "drains": {b.url: b.drains[DRAINER] for b in backends if DRAINER in b.drains},
             "pools": {name: _saved(scaler) for name, scaler in self._autoscaler.pools.items()},
         }
 
     def take_over(self, state: Json) -> None:
-        self._predecessor = state.get("pid")
         if any(scaler.limits.acts for scaler in self._autoscaler.pools.values()):
             log.info("no backend is scaled away until the old process has exited")
         for url, reason in state.get("drains", {}).items():
@@ -121,7 +122,7 @@ class Autoscale(Feature):
             self._autoscaler.stand_by()
             return
         # A backend that is empty for us may hold requests that our predecessor is finishing.
-        for order in self._autoscaler.orders(now, may_remove=os.getppid() != self._predecessor):
+        for order in self._autoscaler.orders(now, may_remove=not self._is_upgrading()):
             self._drivers[order.pool].submit(order)
         for driver in self._drivers.values():
             driver.survey()

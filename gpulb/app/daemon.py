@@ -45,13 +45,13 @@ class Daemon:
 
     def __init__(self, source: ConfigSource) -> None:
         self._source = source
-        config = source.load()
+        self._first_draft = source.load()
         self._predecessor = Predecessor()
         self._predecessor.ask_for_state()
         self.listeners = Listeners(self._predecessor.state.get("listeners", {}))
-        self._setup = prepare(config, {}, self.listeners)
+        self._setup = prepare(self._first_draft, {}, self.listeners)
 
-        self.scheduler = Scheduler(config, self._setup.policies, monotonic())
+        self.scheduler = Scheduler(self._setup.config, self._setup.policies, monotonic())
         self.scheduler.fleet.watchers.append(FleetLog())
         self.site = Site(self.scheduler, self._setup.certificates.backends)
         self._gateway = Gateway(self.site)
@@ -59,7 +59,9 @@ class Daemon:
         self._access_log = AccessLog()
         traffic = TrafficCollector(self.scheduler)
         self.site.recorders += [traffic.record, self._access_log.record]
-        self._features, self._new_agent_connection = build_features(self._gateway, traffic)
+        self._features, self._new_agent_connection = build_features(
+            self._gateway, traffic, self._is_upgrading
+        )
         admin = AdminApi(self, [route for it in self._features for route in it.admin_routes()])
         self._admin = web.AppRunner(
             admin.app, access_log=None, shutdown_timeout=_LAST_WORDS_TIMEOUT
@@ -87,7 +89,7 @@ class Daemon:
 
     def status(self) -> Json:
         status = describe_status(self.scheduler)
-        status.update(config_error=self._config_error, upgrading=self._predecessor.is_running)
+        status.update(config_error=self._config_error, upgrading=self._is_upgrading())
         for feature in self._features:
             feature.extend_status(status)
         return status
@@ -177,10 +179,12 @@ class Daemon:
         if self.is_handing_over and self._setup.config.tls:
             await asyncio.sleep(_HANDSHAKE_SECONDS)  # Until then, a connection is not seen.
             await self._gateway.retire(idle_limit)
+        if self.is_handing_over:  # Our successor watches only us, so we stand for both.
+            await self._predecessor.exited()
 
     async def _start(self) -> None:
         config, state = self._setup.config, self._predecessor.state
-        self._source.load([feature.check for feature in self._features])
+        self._first_draft.loaded.check(feature.check for feature in self._features)
         self._access_log.write_to(self._setup.access_log)
         await self._admin.setup()
         for feature in self._features:
@@ -195,9 +199,7 @@ class Daemon:
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(FIRST_PROBES_TIMEOUT):
                     await asyncio.gather(*(feature.warm_up() for feature in self._features))
-        handed_over = state.get("features", {}).get("memory", {}).get("backends", ())
-        if not state or any(it.url not in handed_over for it in self.scheduler.backends):
-            await self._prober.first_round(FIRST_PROBES_TIMEOUT)
+        await self._prober.first_round(FIRST_PROBES_TIMEOUT)
         self._write_pid_file(self._setup)
         await self._listen(self._setup)
         self._predecessor.release()
@@ -210,8 +212,9 @@ class Daemon:
 
     async def _reload(self) -> None:
         checks = [feature.check for feature in self._features]
-        config = await asyncio.to_thread(self._source.load, checks)
-        setup = prepare(config, self._setup.policies, self.listeners)
+        draft = await asyncio.to_thread(self._source.load, checks)
+        setup = prepare(draft, self._setup.policies, self.listeners)
+        config = setup.config
         try:
             self._write_pid_file(setup)
         except StartError:
@@ -254,6 +257,10 @@ class Daemon:
         await self.listeners.commit(
             setup.listeners, protocols, setup.certificates.listeners, setup.config.timeouts.client
         )
+
+    def _is_upgrading(self) -> bool:
+        """Then another process may have requests on backends, which this one cannot count."""
+        return self.is_handing_over or self._predecessor.is_running
 
     def _hand_over(self) -> Json:
         self.is_handing_over = True

@@ -16,18 +16,18 @@ from gpulb.proxy.gateway import Gateway
 
 
 def build_features(
-    gateway: Gateway, traffic: TrafficCollector
+    gateway: Gateway, traffic: TrafficCollector, is_upgrading: Callable[[], bool]
 ) -> tuple[list[Feature], Callable[[], asyncio.Protocol]]:
     """The features, in the order in which they take over, and what serves the agents' port."""
     site = gateway.site
-    agents = Agents(site.scheduler)
+    agents = Agents(site.scheduler, is_upgrading)
     jobs = Jobs(gateway)
     replicas = Replicas(gateway, agents, jobs)
     features = [
         agents,
         Discovery(site.scheduler),
         Memory(site),
-        Autoscale(site, agents.instance_id, replicas.is_actor),
+        Autoscale(site, agents.instance_id, replicas.is_actor, is_upgrading),
         jobs,
         replicas,
         Dashboard(site, traffic),  # Last, since it sums up what the others add to the status.

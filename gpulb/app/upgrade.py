@@ -78,8 +78,11 @@ class Predecessor:
 
     @property
     def is_running(self) -> bool:
-        """Whether it may still have requests on backends, which this process cannot count."""
-        return os.getppid() == self._pid
+        return os.getppid() == self._pid  # It is our parent for as long as it lives.
+
+    async def exited(self) -> None:
+        while self.is_running:
+            await asyncio.sleep(0.1)
 
     def ask_for_state(self) -> None:
         if self._channel:

@@ -6,11 +6,11 @@ from gpulb.admin.words import counted
 from gpulb.app.autoscale import check_autoscale
 from gpulb.app.jobs import check_jobs
 from gpulb.app.replicas import check_replicas
-from gpulb.app.setup import ConfigSource
+from gpulb.app.tls import load_certificates
 from gpulb.cli.errors import CommandError, UsageError
 from gpulb.cli.probe import describe_findings, probe_backends
 from gpulb.cli.table import open_console
-from gpulb.config.load import ConfigError
+from gpulb.config.load import ConfigError, load_config
 from gpulb.core.config import Config
 
 
@@ -25,8 +25,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    checks = [load_certificates, check_autoscale, check_jobs, check_replicas]
     try:
-        config = ConfigSource(args.config).load([check_autoscale, check_jobs, check_replicas])
+        config = load_config(args.config, checks=checks)
     except ConfigError as error:
         raise UsageError(error) from None
     if args.json:

@@ -19,6 +19,7 @@ MOST_PROBLEMS_SHOWN = 10
 _NEVER_BLANK = {"backends", "tenants", "agents", "tls", "token", "keys", "models", "jobs"}
 
 Schema = TypeVar("Schema", bound=BaseModel)
+Result = TypeVar("Result")
 Check = Callable[[Config], object]
 
 
@@ -26,18 +27,35 @@ class ConfigError(Exception):
     """One line a mistake, each as `file:line: key: what is wrong`."""
 
 
+class LoadedConfig:
+    """A valid Config, kept with its file's lines so that a later check can name one."""
+
+    def __init__(self, path: Path | None, overrides: Mapping[str, Any] | None = None) -> None:
+        """`overrides` are shaped like the file, and win over it. Raises ConfigError."""
+        self._path = path
+        self._document = read_file(path) if path else Document({})
+        self.config = validate(Config, self._document, path, overrides)
+        self.check([_check_backends, _check_policies])
+
+    def check(self, checks: Iterable[Check]) -> None:
+        for check in checks:
+            self.build(check)
+
+    def build(self, make: Callable[[Config], Result]) -> Result:
+        """A ConflictError from `make` becomes a ConfigError."""
+        try:
+            return make(self.config)
+        except ConflictError as error:
+            line = self._document.line_of(error.key)
+            raise ConfigError(_locate(self._path, line, error.key, error)) from None
+
+
 def load_config(
     path: Path | None, overrides: Mapping[str, Any] | None = None, checks: Iterable[Check] = ()
 ) -> Config:
-    """`overrides` are shaped like the file, and win over it. `checks` raise ConflictError."""
-    document = read_file(path) if path else Document({})
-    config = validate(Config, document, path, overrides)
-    try:
-        for check in (_check_backends, _check_policies, *checks):
-            check(config)
-    except ConflictError as error:
-        raise ConfigError(_locate(path, document.line_of(error.key), error.key, error)) from None
-    return config
+    loaded = LoadedConfig(path, overrides)
+    loaded.check(checks)
+    return loaded.config
 
 
 def read_file(path: Path) -> Document:

@@ -28,12 +28,18 @@ _STATUS = {
 
 
 class Intake:
-    def __init__(self, scheduler: Scheduler, apply: Callable[[Report, float], Node | None]) -> None:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        apply: Callable[[Report, float], Node | None],
+        is_upgrading: Callable[[], bool],
+    ) -> None:
         self.replays = ReplayGuard()
         self.results = dict.fromkeys(("accepted", *map(str, Cause)), 0)
         self.port = Port(self._receive, self._refuse)
         self._scheduler = scheduler
         self._apply = apply
+        self._is_upgrading = is_upgrading
         self._logged: set[tuple[str, Cause]] = set()
         self._log_period_ends = 0.0
 
@@ -51,8 +57,15 @@ class Intake:
             status, answer, _ = self._refuse(refusal, peer)
         else:
             self.results["accepted"] += 1
-            status, answer = 200, wire.encode(_answer(report, node, peer))
+            status, answer = 200, wire.encode(self._answer(report, node, peer))
         return Reply(status, answer, wire.sign_answer(secret, signature, answer))
+
+    def _answer(self, report: Report, node: Node | None, peer: str) -> Answer:
+        if node is None:
+            return Answer(peer)
+        backend, superseded = node.backend, node.report.agent != report.agent
+        in_flight = None if self._is_upgrading() else backend.in_flight + backend.replicas_in_flight
+        return Answer(peer, backend.state, backend.reason, in_flight, superseded)
 
     def _refuse(self, refusal: RefusedError, peer: str) -> Reply:
         self._record(refusal, peer)
@@ -67,11 +80,3 @@ class Intake:
         if (peer, refusal.cause) not in self._logged and len(self._logged) < _MOST_LOGGED:
             self._logged.add((peer, refusal.cause))
             log.warning("refused an agent's report from %s (%s): %s", peer, refusal.cause, refusal)
-
-
-def _answer(report: Report, node: Node | None, peer: str) -> Answer:
-    if node is None:
-        return Answer(peer)
-    backend, superseded = node.backend, node.report.agent != report.agent
-    in_flight = backend.in_flight + backend.replicas_in_flight
-    return Answer(peer, backend.state, backend.reason, in_flight, superseded)

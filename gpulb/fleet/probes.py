@@ -84,9 +84,9 @@ class Prober(FleetWatcher):
             self.backend_added(backend)
 
     async def first_round(self, timeout: float) -> None:
-        """Wait until every backend has been probed once, or for `timeout`."""
+        """Wait until every backend not known to be up has been probed, or for `timeout`."""
         deadline = monotonic() + timeout
-        while self._unprobed and monotonic() < deadline:
+        while any(it.health.unreachable for it in self._unprobed) and monotonic() < deadline:
             await asyncio.sleep(0.005)
 
     async def stop(self) -> None:

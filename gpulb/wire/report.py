@@ -58,7 +58,7 @@ class Answer:
     address: str | None = None  # Where the report came from.
     state: str | None = None
     reason: str | None = None
-    in_flight: int | None = None
+    in_flight: int | None = None  # Unknown while two processes share the backend.
     superseded: bool | None = None  # A newer agent speaks for this backend.
     error: str | None = None  # Why the report was refused, as a code and in words.
     message: str | None = None

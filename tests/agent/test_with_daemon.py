@@ -16,7 +16,8 @@ from gpulb.agent.agent import Agent, Settings
 from gpulb.sim.server import MODEL, EngineServer
 from gpulb.wire.report import Drain, Registration
 from tests.agent.gpus import Gpus
-from tests.fleet.intake_rig import BROKEN, SECRET, running, until
+from tests.fleet.intake_rig import BROKEN, SECRET, running
+from tests.support.client import until
 from tests.support.process import ServeProcess
 
 PROTOCOL = Path(__file__).parents[2] / "docs" / "agent-protocol.md"
@@ -100,6 +101,35 @@ async def test_an_upgrade_keeps_a_gone_agents_drain_and_hears_the_others(daemon,
     await asyncio.to_thread(daemon.wait_for_log, "has taken over")
     staying.gpus.show(BROKEN)
     await backends_become(daemon, "reason", {"gone": "told to", "staying": BROKEN.fault})
+
+
+async def test_an_agent_that_stops_waits_for_the_old_process_of_an_upgrade(
+    daemon, join, agent_http
+):
+    node = await join("node")
+    await backends_become(daemon, "state", {"node": "ready"})
+    node.engine.hang()
+    answer = asyncio.create_task(chat(agent_http, daemon))
+    await until(lambda: node.engine.in_flight)
+    daemon.signal(signal.SIGUSR2)
+    await asyncio.to_thread(daemon.wait_for_log, "stopping;")
+    node.agent.stop("told to")
+
+    async def reports_heard():
+        page = await agent_http.request(
+            "GET", f"{daemon.admin_url}/metrics", timeout=9, limit=2**22
+        )
+        return float(re.search(rb'reports_total{result="accepted"} (.+)', page.body)[1])
+
+    async def goes_on_reporting():
+        assert not node.task.done()
+        return await reports_heard() >= 4
+
+    await until(goes_on_reporting)
+    node.engine.resume()
+    await answer
+    await node.task
+    assert not daemon.status()["upgrading"]
 
 
 async def test_the_agent_in_the_protocols_manual_works(daemon, enter):

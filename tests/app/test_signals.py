@@ -91,6 +91,21 @@ async def test_sigusr2_refuses_no_connection_and_cuts_no_stream(
     assert (tmp_path / "gpulb.pid").exists() and "Traceback" not in lb.log
 
 
+async def test_a_second_upgrade_lasts_until_the_first_process_has_exited(serve, engine, http):
+    lb = await serve()
+    engine.gate.clear()
+    stream = await http.post(lb.url + CHAT, json={"stream": True})
+    for times in (1, 2):
+        lb.signal(signal.SIGUSR2)
+        await asyncio.to_thread(lb.wait_for_log, "stopping;", times)
+    for _ in range(50):  # The second process has no request, and could have exited by then.
+        assert (await asyncio.to_thread(lb.status))["upgrading"] and "stopped" not in lb.log
+        await asyncio.sleep(0.005)
+    engine.gate.set()
+    assert (await stream.read()).endswith(DONE)
+    await until(lambda: not lb.status()["upgrading"])
+
+
 async def test_running_out_of_descriptors_and_of_disk_degrades_and_recovers(serve, engine, http):
     lb = await serve(access_log="/dev/full", timeouts={"probe_interval": "100ms"})
     resource.prlimit(lb.pid, resource.RLIMIT_NOFILE, (50, 50))

@@ -14,6 +14,7 @@ from gpulb.core.scheduler import Scheduler
 from gpulb.core.telemetry import Gpu
 from gpulb.policies import LeastConnections
 from gpulb.wire.report import VERSION, Registration, Report
+from tests.support.client import until
 
 SECRET = "old secret"
 URL = "http://127.0.0.1:1"
@@ -39,12 +40,6 @@ async def running(work):
             await task
 
 
-async def until(condition, timeout=20):
-    async with asyncio.timeout(timeout):
-        while not condition():
-            await asyncio.sleep(0.01)
-
-
 def hold_request(backend):
     """Put a request on the backend, and return what ends it."""
     ticket = type("Ticket", (), {"released": True})()
@@ -57,7 +52,7 @@ class Rig:
     def __init__(self, **settings):
         self._policies = {"least_connections": LeastConnections()}
         self.scheduler = Scheduler(_config(settings), self._policies, time.monotonic())
-        self.agents = Agents(self.scheduler)
+        self.agents = Agents(self.scheduler, is_upgrading=lambda: False)
         self.now = time.monotonic()
 
     def reload(self, **settings):

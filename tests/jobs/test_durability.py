@@ -16,8 +16,7 @@ import openai
 import pytest
 
 from gpulb.app.jobs import check_jobs
-from gpulb.app.setup import ConfigSource
-from gpulb.config.load import ConfigError
+from gpulb.config.load import ConfigError, load_config
 from gpulb.jobs import schema
 from gpulb.jobs.lock import DirectoryLock
 from tests.jobs.rig import Batches, answer_in, echo, jsonl, requests, text_of
@@ -159,10 +158,10 @@ async def test_a_second_daemon_cannot_start_on_the_directory(rig, start_jobs, en
 async def test_a_config_can_be_checked_while_its_directory_is_held(rig):
     await rig.upload(b"x")
     settings = {"backends": ["http://127.0.0.1:1"], "jobs": {"dir": str(rig.directory)}}
-    assert ConfigSource(None, settings).load([check_jobs]).jobs.dir == rig.directory
+    assert load_config(None, settings, [check_jobs]).jobs.dir == rig.directory
     settings["jobs"]["tenant_quotas"] = {"serach": {"disk": 1}}
     with pytest.raises(ConfigError, match="no tenant 'serach'"):
-        ConfigSource(None, settings).load([check_jobs])
+        load_config(None, settings, [check_jobs])
 
 
 async def test_a_lock_that_hangs_holds_up_no_live_request(start_jobs, engine, monkeypatch):
