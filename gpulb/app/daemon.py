@@ -14,6 +14,7 @@ from prometheus_client import CollectorRegistry, Gauge, ProcessCollector
 from gpulb import __version__, systemd
 from gpulb.admin.api import AdminApi
 from gpulb.admin.status import describe_status
+from gpulb.admin.words import counted
 from gpulb.app.feature import Feature, Json
 from gpulb.app.features import build_features
 from gpulb.app.fleet_log import FleetLog
@@ -163,15 +164,15 @@ class Daemon:
             systemd.notify("STOPPING=1")
         elif admin := self._admin.server:
             admin.pre_shutdown()  # Or a kept-alive scrape would go on reading this process.
-        log.info("stopping; %d requests to finish", len(self.scheduler.tickets))
+        log.info("stopping; %s to finish", counted(len(self.scheduler.tickets), "request"))
         connections = self._finish_connections()
         features = [feature.retire() for feature in self._features]
         try:
             async with asyncio.timeout(self.scheduler.config.timeouts.shutdown):
                 await asyncio.gather(connections, *features)
         except TimeoutError:
-            if self.scheduler.tickets:
-                log.warning("ending %d requests with an error", len(self.scheduler.tickets))
+            if left := len(self.scheduler.tickets):
+                log.warning("ending %s with an error", counted(left, "request"))
 
     async def _finish_connections(self) -> None:
         idle_limit = UPGRADE_IDLE_LIMIT if self.is_handing_over else 0
@@ -208,7 +209,7 @@ class Daemon:
         log.info("gpulb %s (pid %d) serves %s", __version__, os.getpid(), places)
         if not self.scheduler.can_serve:
             log.warning("no backend is ready yet")
-        log.info("policy %s, %d backends", config.policy, len(self.scheduler.backends))
+        log.info("policy %s, %s", config.policy, counted(len(self.scheduler.backends), "backend"))
 
     async def _reload(self) -> None:
         checks = [feature.check for feature in self._features]

@@ -2,6 +2,7 @@
 
 import logging
 
+from gpulb.admin.words import counted
 from gpulb.core.backend import Backend, State
 from gpulb.core.watcher import FleetWatcher
 
@@ -15,7 +16,8 @@ class FleetLog(FleetWatcher):
         log.info("backend %s joined pool %s (%s)", backend.name, backend.pool, backend.url)
 
     def backend_removed(self, backend: Backend) -> None:
-        log.info("backend %s left, with %d requests to finish", backend.name, backend.in_flight)
+        requests = counted(backend.in_flight, "request")
+        log.info("backend %s left, with %s to finish", backend.name, requests)
 
     def state_changed(self, backend: Backend) -> None:
         if backend.state is State.READY:

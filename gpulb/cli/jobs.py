@@ -74,8 +74,9 @@ async def _submit(client: JobsClient, args: argparse.Namespace) -> None:
 
 async def _list(client: JobsClient, _: argparse.Namespace) -> None:
     row = "{:<44}  {:<11}  {:>9}  {:>6}  {:>6}  {}".format
+    batches = await client.batches()
     print(row("ID", "STATUS", "COMPLETED", "FAILED", "TOTAL", "CREATED"))
-    async for batch in client.batches():
+    for batch in batches:
         counts = [batch["request_counts"][name] for name in ("completed", "failed", "total")]
         created = time.strftime("%Y-%m-%d %H:%M", time.localtime(batch["created_at"]))
         print(row(batch["id"], batch["status"], *counts, created))

@@ -61,14 +61,14 @@ class JobsClient:
     async def cancel(self, batch_id: str) -> Json:
         return await self._json("POST", f"batches/{quote(batch_id, safe='')}/cancel")
 
-    async def batches(self) -> AsyncIterator[Json]:
+    async def batches(self) -> list[Json]:
+        batches: list[Json] = []
         after = ""
         while True:
             page = await self._json("GET", f"batches?limit=100&after={after}")
-            for batch in page["data"]:
-                yield batch
+            batches += page["data"]
             if not page["has_more"]:
-                return
+                return batches
             after = page["last_id"]
 
     async def content(self, file_id: str) -> AsyncIterator[bytes]:

@@ -28,8 +28,8 @@ FLEET_KNOWN_AFTER = 15.0  # After a start, probes and agents have yet to name th
 _LOOK_FOR_MODELS_EVERY = 0.1
 _RETRY_FAULT_AFTER = 60.0
 _UNFINISHED = {
-    Status.CANCELLED: Refusal(410, "batch_cancelled", "The batch was cancelled before this ran."),
-    Status.EXPIRED: Refusal(410, "batch_expired", "The batch expired before this ran."),
+    Status.CANCELLED: Refusal(410, "batch_cancelled", "The batch was cancelled before this ended."),
+    Status.EXPIRED: Refusal(410, "batch_expired", "The batch expired before this ended."),
 }
 
 

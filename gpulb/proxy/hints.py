@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 
 from gpulb.core.catalog import Catalog
 from gpulb.core.config import DEFAULT_POOL
@@ -10,6 +11,8 @@ log = logging.getLogger(__name__)
 
 MOST_HINTS = 100  # Of each kind: clients choose this text, so they could otherwise flood the log.
 _LONGEST_QUOTE = 120
+_IS_JOB_ROUTE = re.compile(r"/v1/(files|batches|jobs)(/|$)").match
+_FIRST_VISITS = ("/", "/v1", "/v1/", "/favicon.ico", "/metrics")
 
 
 class Hints:
@@ -19,8 +22,7 @@ class Hints:
 
     def unknown_route(self, path: str) -> None:
         if quoted := _first_time(path, self._paths):
-            line = f"pools: {{default: {{routes: [{quoted}]}}}}"
-            log.info("404 for the path %s. If clients should reach it, add `%s`", quoted, line)
+            log.info("404 for the path %s. %s", quoted, _advice(path, quoted))
 
     def unknown_model(self, model: str, catalog: Catalog) -> None:
         if quoted := _first_time(model, self._models):
@@ -30,6 +32,14 @@ class Hints:
             line = f"pools: {{{pool}: {{aliases: {{{quoted}: {json.dumps(example)}}}}}}}"
             known = ", ".join(list(listing)[:10])
             log.info("404 for the model %s (known: %s). To serve it, add `%s`", quoted, known, line)
+
+
+def _advice(path: str, quoted: str) -> str:
+    if path in _FIRST_VISITS:
+        return "Try /v1/models here; the dashboard and /metrics are on the admin port"
+    if _IS_JOB_ROUTE(path):
+        return "Batches and jobs need a `jobs` section, such as `jobs: {dir: ./jobs}`"
+    return f"If clients should reach it, add `pools: {{default: {{routes: [{quoted}]}}}}`"
 
 
 def _first_time(text: str, seen: set[str]) -> str | None:

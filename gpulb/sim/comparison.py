@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
+from gpulb.admin.words import counted
 from gpulb.sim.chart import capacity_chart, multiple
 from gpulb.sim.results import Spread, Summary
 from gpulb.sim.scenario import Scenario
@@ -77,7 +78,7 @@ class Comparison:
             f"Traffic served with {share} of requests within the SLO",
             "As a multiple of the trace's own rate. Simulated, on modelled engines.",
             {
-                f"{self.source[:60]}, {len(self.scenario.nodes)} GPUs": {
+                f"{self.source[:60]}, {counted(len(self.scenario.nodes), 'GPU')}": {
                     verdict.policy: verdict.capacity or 0.0 for verdict in verdicts
                 }
             },
@@ -89,7 +90,7 @@ class Comparison:
         output = sum(arrival.output_tokens for arrival in self.trace) / count
         pace = f", replayed at {self.rate:g}×" if self.rate != 1 else ""
         return (
-            f"{self.source}: {count:,} requests in {_seconds(seconds)}{pace}\n"
+            f"{self.source}: {counted(count, 'request')} in {_seconds(seconds)}{pace}\n"
             f"       on average {prompt:,.0f} tokens in and {output:,.0f} out"
         )
 

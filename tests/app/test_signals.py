@@ -44,7 +44,7 @@ async def test_sighup_reloads_and_sigterm_finishes_open_streams(serve, engine, h
     lb.signal(signal.SIGHUP)
     await until(lambda: "reloaded: policy p2c" in lb.log)
     lb.signal(signal.SIGTERM)
-    await until(lambda: "stopping; 1 requests" in lb.log)
+    await until(lambda: "stopping; 1 request to finish" in lb.log)
     assert await status_of(http.get(f"{lb.admin_url}/readyz")) == 503
     engine.gate.set()
     assert (await stream.read()).endswith(DONE)

@@ -48,4 +48,5 @@ async def test_mistakes_are_explained(start_jobs, lb, engine, jobs, tmp_path, mo
     assert (status, out, "in.jsonl:2: Line 1 has the same" in err) == (1, "", True)
     assert (await jobs(rig.lb, "submit", "absent.jsonl"))[0] == 2
     assert "no such batch" in (await jobs(rig.lb, "results", "batch_0"))[2]
-    assert "needs a `jobs` section" in (await jobs(lb, "list"))[2]
+    status, out, err = await jobs(lb, "list")
+    assert (status, out, "needs a `jobs` section" in err) == (1, "", True)

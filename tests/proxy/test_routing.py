@@ -38,6 +38,15 @@ async def test_the_log_says_once_what_would_fix_a_404(start_daemon, start_engine
     assert "secret" not in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("path", "advice"), [("/v1/batches", "`jobs` section"), ("/metrics", "on the admin port")]
+)
+async def test_no_route_is_advised_for_what_gpulb_serves_itself(lb, caplog, path, advice):
+    caplog.set_level(logging.INFO)
+    assert (await lb.post(path)).code == "unknown_route"
+    assert advice in caplog.text and "routes" not in caplog.text
+
+
 async def test_a_model_goes_to_its_backends_in_every_pool(start_daemon, start_engine):
     a, b, other = await start_engine(), await start_engine(), await start_engine(models=["other"])
     backends = [a.url, {"url": b.url, "pool": "second"}, other.url]
