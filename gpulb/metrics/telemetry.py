@@ -51,13 +51,8 @@ class TelemetryCollector(Collector):
             yield self._gauge(f"gpulb_engine_{name}", meaning, _load_reader(field))
         yield self._gauge(
             "gpulb_engine_outside_requests",
-            "Requests on the engine that this proxy did not send.",
+            "Requests on the engine that no replica of this proxy sent.",
             lambda backend: backend.telemetry.outside_requests if backend.telemetry.load else None,
-        )
-        yield self._gauge(
-            "gpulb_backend_weight_ratio",
-            "Share of its weight that a backend has while its GPUs are slowed or contended.",
-            lambda backend: backend.telemetry.weight_factor if backend.gpus else None,
         )
         yield self._gauge("gpulb_agent_up", "1 if the backend's agent reports.", self._agent_is_up)
         reports = CounterMetricFamily(
