@@ -3,7 +3,7 @@ from contextlib import ExitStack
 import pytest
 
 from tests.real import engines
-from tests.real.clients import backend_states, eventually
+from tests.real.clients import backend_states, eventually, openai_client
 from tests.support.process import ServeProcess
 
 
@@ -45,3 +45,10 @@ def serve(tmp_path):
             return gpulb
 
         yield start
+
+
+@pytest.fixture
+def client(gpulb):
+    """The openai SDK, pointed at the module's own `gpulb` fixture."""
+    with openai_client(gpulb) as client:
+        yield client

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import pytest
 
-from tests.real.clients import backend_states, eventually, openai_client
+from tests.real.clients import backend_states, eventually
 from tests.real.engines import MODEL
 
 # Counting is the one thing that so small a model does the same way every time, and each character
@@ -35,12 +35,6 @@ def pair(start_llama):
 @pytest.fixture
 def gpulb(serve, pair):
     return serve(*pair)
-
-
-@pytest.fixture
-def client(gpulb):
-    with openai_client(gpulb) as client:
-        yield client
 
 
 def kill_the_busy_one(engines):

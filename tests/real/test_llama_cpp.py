@@ -20,12 +20,6 @@ def gpulb(serve, llamas):
 
 
 @pytest.fixture
-def client(gpulb):
-    with openai_client(gpulb) as client:
-        yield client
-
-
-@pytest.fixture
 def anthropic_client(gpulb):
     with anthropic.Anthropic(base_url=gpulb.url, api_key="unused", max_retries=0) as client:
         yield client
