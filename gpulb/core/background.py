@@ -46,6 +46,7 @@ class Background:
     ) -> None:
         self.tickets: dict[Ticket, Room | None] = {}  # None while it waits.
         self.backlog: Mapping[str, Backlog] = {}  # By pool. The job runner keeps it current.
+        self.at_replicas: Mapping[str, int] = {}  # Job requests running there, by backend URL.
         self.line = JobLine()
         self.review_at = -math.inf
         self._router = router
@@ -59,6 +60,9 @@ class Background:
     @property
     def running(self) -> int:
         return sum(len(room.jobs) for room in self._rooms.values())
+
+    def running_by_url(self) -> dict[str, int]:
+        return {backend.url: len(room.jobs) for backend, room in self._rooms.items() if room.jobs}
 
     def add(self, ticket: Ticket, now: float) -> None:
         """It needs a backend: it is new, or its last attempt failed."""

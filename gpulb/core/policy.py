@@ -39,9 +39,6 @@ class Policy:
     def ended(self, attempt: Attempt, now: float) -> None:
         """Called once for every `started`, however it ended; also after `removed`."""
 
-    def started_elsewhere(self, request: Request, backend: Backend, now: float) -> None:
-        """Another replica sent this prompt there a moment ago. Nothing more is told of it."""
-
     def restarted(self, backend: Backend) -> None:
         """The engine is back after being unreachable, so its caches are likely empty."""
 

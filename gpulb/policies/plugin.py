@@ -45,9 +45,6 @@ class GuardedPlugin(Policy):
     def ended(self, attempt: Attempt, now: float) -> None:
         self._call("ended", attempt, now)
 
-    def started_elsewhere(self, request: Request, backend: Backend, now: float) -> None:
-        self._call("started_elsewhere", request, backend, now)
-
     def restarted(self, backend: Backend) -> None:
         self._call("restarted", backend)
 

@@ -2,7 +2,8 @@
 
 import math
 import random
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 
 from gpulb.fleet.replicas.sharing import Sharing
 from gpulb.fleet.replicas.update import INTERVAL, Update
@@ -20,9 +21,16 @@ class ReplicaSimulation:
     """Each request goes to a random replica, as behind a TCP balancer. Faults are not modelled."""
 
     def __init__(
-        self, trace: Trace, scenario: Scenario, rate: float, replicas: int, *, share: bool
+        self,
+        trace: Trace,
+        scenario: Scenario,
+        rate: float,
+        replicas: int,
+        *,
+        share: bool,
+        seed: int = 0,
     ) -> None:
-        rng = random.Random(0)
+        rng = random.Random(seed)
         parts: list[list[Arrival]] = [[] for _ in range(replicas)]
         for arrival in trace:
             rng.choice(parts).append(arrival)
@@ -30,10 +38,10 @@ class ReplicaSimulation:
         self._requests = len(trace)
         self._slo = scenario.slo
         self.replicas: list[_Replica] = []
-        for seed, part in enumerate(filter(None, parts)):
+        for number, part in enumerate(filter(None, parts)):
             nodes = self.replicas[0].nodes.values() if self.replicas else ()
             engines = {node.backend.name: node for node in nodes}
-            self.replicas.append(_Replica(part, scenario, rate, seed, self._clock, engines))
+            self.replicas.append(_Replica(part, scenario, rate, number, self._clock, engines))
         for replica in self.replicas if share else ():
             replica.join(self.replicas, rng.uniform(0, INTERVAL))
 
@@ -82,18 +90,34 @@ class _Replica(Simulation):
         return node
 
     def join(self, group: list["_Replica"], first_exchange: float) -> None:
+        """It keeps the pace that `Link` does."""
         sharing = Sharing(self._name, self.scheduler)
 
-        def exchange(now: float) -> None:
-            update = sharing.tell(now)
-            for other in group:
-                if other is not self:
-                    other._unread.append(update)
-            news, self._unread = self._unread, []
-            self.clock.at(now + ROUND_TRIP, lambda then: sharing.hear(news, then))
-            self.clock.at(now + ROUND_TRIP + INTERVAL, exchange)
+        def exchange(then: Callable[[float], None], now: float) -> None:
+            update, news = sharing.tell(now), list[Update]()
 
-        self.clock.at(first_exchange, exchange)
+            def reach_redis(_: float) -> None:
+                for other in group:
+                    if other is not self:
+                        other._unread.append(update)
+                news.extend(self._unread)
+                self._unread.clear()
+
+            def answer(answered_at: float) -> None:
+                sharing.hear(news, answered_at)
+                then(answered_at)
+
+            self.clock.at(now + ROUND_TRIP / 2, reach_redis)
+            self.clock.at(now + ROUND_TRIP, answer)
+
+        def take_turn(now: float) -> None:
+            asked_at = now - ROUND_TRIP
+            next_at = sharing.turns.next_after(sharing.others, asked_at, asked_at)
+            if sharing.turns.take(next_at, now):
+                exchange(lambda _: None, now)
+            self.clock.at(next_at, partial(exchange, take_turn))
+
+        self.clock.at(first_exchange, partial(exchange, take_turn))
 
 
 class _SameEngine(Node):

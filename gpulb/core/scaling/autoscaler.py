@@ -49,7 +49,7 @@ class Autoscaler:
             members[backend.pool].append(backend)
         self._drained = [backend for backend in scheduler.backends if DRAINER in backend.drains]
         queued = scheduler.line.by_pool()
-        jobs = Counter(t.attempt.backend for t in scheduler.background.tickets if t.attempt)
+        jobs = scheduler.background.running_by_url()
         for name, scaler in self.pools.items():
             scaler.supply.count(members[name], scaler.limits.start_timeout, now)
             scaler.departures.observe(self._drained, now)
@@ -63,6 +63,7 @@ class Autoscaler:
                 sum(queued[pool] for pool in queues),
                 sum(scheduler.queued_at_replicas.get(pool, 0) for pool in queues),
                 jobs,
+                scheduler.background.at_replicas,
                 scheduler.background.backlog.get(name, Backlog()),
             )
             scaler.measure(work, now)

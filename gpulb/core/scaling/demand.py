@@ -30,7 +30,8 @@ class Work(NamedTuple):
     serving: Sequence[Backend]
     waiting: int
     waiting_at_replicas: int
-    jobs_running: Mapping[Backend, int]
+    jobs_running: Mapping[str, int]  # By backend URL, as is the next.
+    jobs_at_replicas: Mapping[str, int]
     backlog: Backlog
 
 
@@ -83,8 +84,9 @@ class Demand:
         for backend in work.backends:
             if backend.load:
                 each = self.capacity.utilization(backend) / backend.load
-                for_jobs = work.jobs_running.get(backend, 0)
-                busy += each * (backend.load - for_jobs)
+                for_jobs = work.jobs_running.get(backend.url, 0)
+                all_jobs = for_jobs + work.jobs_at_replicas.get(backend.url, 0)
+                busy += each * max(backend.load - all_jobs, 0)
                 ours += each * backend.in_flight
                 under_way += min(backend.in_flight, self.capacity.most_at_once)
                 running += backend.in_flight - for_jobs

@@ -14,12 +14,13 @@ from gpulb.fleet.intake_nodes import Nodes
 from gpulb.fleet.replicas.lease import Lease
 from gpulb.fleet.replicas.sharing import Sharing
 from gpulb.fleet.replicas.store import Store, StoreError
-from gpulb.fleet.replicas.update import INTERVAL, JobsOwner, Update, decode, encode
+from gpulb.fleet.replicas.update import FRESH_FOR, INTERVAL, JobsOwner, Update, decode, encode
 from gpulb.proxy.site import Site
 
 log = logging.getLogger(__name__)
 
 RETRY_INTERVAL = 0.5
+_SILENCE = FRESH_FOR + INTERVAL  # News must go stale sooner than a hung exchange times out.
 _FAREWELL_TIMEOUT = 0.5
 
 
@@ -48,6 +49,7 @@ class Link:
         self._rider = rider
         self._store = Store(config, name)
         self._has_warned = False
+        self._silence: asyncio.TimerHandle | None = None
 
     async def run(self) -> None:
         """Until cancelled. Then the others hear at once that this replica has gone."""
@@ -55,10 +57,12 @@ class Link:
         assert task is not None
         try:
             while not task.cancelling():  # A timeout inside redis-py can swallow a cancellation.
-                await self._exchange()
+                next_at = await self._take_turn()
                 self.has_tried.set()
-                await asyncio.sleep(INTERVAL if self.is_connected else RETRY_INTERVAL)
+                await asyncio.sleep(next_at - monotonic())
         finally:
+            if self._silence:
+                self._silence.cancel()
             self.lease.lost()
             last = self.sharing.tell(monotonic())
             last.is_last = True
@@ -67,7 +71,19 @@ class Link:
                     await self._store.exchange(encode(last), self._site.secret, wants_lease=False)
             await self._store.disconnect()
 
-    async def _exchange(self) -> None:
+    async def _take_turn(self) -> float:
+        """Return when the next is due."""
+        sharing, asked_at = self.sharing, monotonic()
+        common_time = await self._exchange()
+        if common_time is None:
+            return monotonic() + RETRY_INTERVAL
+        next_at = sharing.turns.next_after(sharing.others, common_time, asked_at)
+        if sharing.turns.take(next_at, monotonic()):
+            await self._exchange()  # In time for the next replica's turn.
+        return next_at
+
+    async def _exchange(self) -> float | None:
+        """Return the time by Redis's clock, or None if it failed."""
         site, asked_at = self._site, monotonic()
         update = self.sharing.tell(asked_at)
         self._rider.tell(update, asked_at)
@@ -79,8 +95,9 @@ class Link:
             if self.error is None:
                 log.warning("out of touch with other replicas, so balancing alone: %s", error)
             self.is_connected, self.error = False, str(error)
-            self.sharing.hear((), monotonic())
-            return
+            self.sharing.turns.end()
+            self._hear_nothing()
+            return None
         if not self.is_connected:
             log.info("in touch with other replicas through Redis")
         self.is_connected, self.error = True, None
@@ -95,6 +112,13 @@ class Link:
         self._rider.hear([it for it in updates if it.replica != self.sharing.name], now)
         owners = (other.jobs for other in self.sharing.others.values() if other.jobs)
         self.jobs_owner = next(owners, None)
+        if self._silence:
+            self._silence.cancel()
+        self._silence = asyncio.get_running_loop().call_later(_SILENCE, self._hear_nothing)
+        return answer.time
+
+    def _hear_nothing(self) -> None:
+        self.sharing.hear((), monotonic())
 
     def _readable(self, messages: list[bytes]) -> list[Update]:
         updates = []

@@ -1,7 +1,6 @@
 """Adds up the other replicas' requests on each backend, and in each queue."""
 
-from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
 from itertools import chain
 
 from gpulb.core.backend import Backend
@@ -11,24 +10,27 @@ from gpulb.fleet.replicas.update import Update
 
 class SharedLoad:
     def __init__(self, scheduler: Scheduler) -> None:
-        self.in_flight: dict[str, int] = {}  # The others' requests, by backend URL.
+        self.in_flight: Mapping[str, int] = {}  # The others' requests, by backend URL.
         self._scheduler = scheduler
 
     def tell(self, update: Update) -> None:
-        roster = self._scheduler.backends
+        roster, line = self._scheduler.backends, self._scheduler.line
         backends = chain(roster, roster.leaving())
         update.in_flight = {it.url: it.in_flight for it in backends if it.in_flight}
-        update.queued = dict(self._scheduler.line.by_pool())
+        update.jobs_in_flight = self._scheduler.background.running_by_url()
+        update.queued = dict(line.by_pool())
+        for lane, entries in line.lanes.items():
+            for backend in lane.route.match.backends if lane.route.match else ():
+                if backend.config.max_concurrency is not None:
+                    update.wanted[backend.url] = update.wanted.get(backend.url, 0) + len(entries)
 
     def add_up(self, others: Collection[Update], now: float) -> None:
         """`others` are the latest updates of all the replicas that are still heard."""
-        scheduler, totals = self._scheduler, dict[str, int]()
-        for other in others:
-            for url, count in other.in_flight.items():
-                totals[url] = totals.get(url, 0) + count
+        scheduler, totals = self._scheduler, _sum(it.in_flight for it in others)
         before, self.in_flight = self.in_flight, totals
-        waiting = [other for other in others if other.queued]
-        scheduler.queued_at_replicas = sum((Counter(it.queued) for it in waiting), Counter[str]())
+        scheduler.queued_at_replicas = _sum(it.queued for it in others)
+        scheduler.background.at_replicas = _sum(it.jobs_in_flight for it in others)
+        waiting = [other for other in others if other.wanted]
         rivals = sum(other.is_placing for other in others)
         for backend in scheduler.backends:
             count, unseen = totals.get(backend.url, 0), 0
@@ -42,6 +44,14 @@ class SharedLoad:
                 scheduler.fleet.replicas_reported(backend, count + unseen, now, rivals)
 
 
+def _sum(counts: Iterable[Mapping[str, int]]) -> dict[str, int]:
+    totals: dict[str, int] = {}
+    for each in counts:
+        for name, count in each.items():
+            totals[name] = totals.get(name, 0) + count
+    return totals
+
+
 def _owed(backend: Backend, other: Update, replicas: int) -> int:
     """Places left free for a replica that waits with less than its share of `max_concurrency`.
 
@@ -50,4 +60,4 @@ def _owed(backend: Backend, other: Update, replicas: int) -> int:
     if backend.config.max_concurrency is None or backend.drains:
         return 0
     short = backend.config.max_concurrency // replicas - other.in_flight.get(backend.url, 0)
-    return max(0, min(short, other.queued.get(backend.pool, 0)))
+    return max(0, min(short, other.wanted.get(backend.url, 0)))

@@ -10,7 +10,9 @@ from gpulb.fleet.replicas.drains import SharedDrains
 from gpulb.fleet.replicas.load import SharedLoad
 from gpulb.fleet.replicas.reports import SharedReports
 from gpulb.fleet.replicas.tenants import SharedTenants
-from gpulb.fleet.replicas.update import LIFETIME, WHOLE_INTERVAL, Update
+from gpulb.fleet.replicas.turns import Turns
+from gpulb.fleet.replicas.update import FRESH_FOR, LIFETIME, WHOLE_INTERVAL, Update
+from gpulb.fleet.replicas.work import SharedWork
 
 
 class Sharing:
@@ -24,7 +26,9 @@ class Sharing:
         self.others: dict[str, Update] = {}  # Each one's latest.
         self.load = SharedLoad(scheduler)
         self.drains = SharedDrains(scheduler, epoch)
+        self.turns = Turns(name, scheduler)
         self._scheduler = scheduler
+        self._work = SharedWork(scheduler)
         self._affinity = SharedAffinity(scheduler)
         self._tenants = SharedTenants(scheduler.accounts)
         self._reports = None if nodes is None else SharedReports(nodes)
@@ -36,6 +40,7 @@ class Sharing:
         if is_whole:
             self._whole_at = now + WHOLE_INTERVAL
         self.load.tell(update)
+        self._work.tell(update)
         self._affinity.tell(update, now)
         self._tenants.tell(update, is_whole, now)
         self.drains.tell(update, is_whole, now)
@@ -59,10 +64,13 @@ class Sharing:
     def close(self, now: float) -> None:
         """Leave the scheduler with its own view. Drains stay."""
         self._affinity.close()
+        self.turns.end()
         self._forget(list(self.others), now)
 
     def _forget(self, replicas: list[str], now: float) -> None:
         for replica in replicas:
             del self.others[replica], self._heard_at[replica]
             self._tenants.forget(replica)
+        fresh = {name for name, at in self._heard_at.items() if now - at < FRESH_FOR}
+        self._work.add_up(self.others.values(), fresh, now)
         self.load.add_up(self.others.values(), now)

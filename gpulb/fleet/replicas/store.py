@@ -58,6 +58,7 @@ class Answer(NamedTuple):
     updates: list[bytes]  # The others', since the last exchange.
     has_lease: bool
     secret: bytes
+    time: float  # By the server's clock, which is the same for all replicas.
 
 
 class Store:
@@ -84,7 +85,7 @@ class Store:
         except (RedisError, OSError, UnicodeError) as error:  # The last: a bad host name.
             await self.disconnect()  # So that Sentinel is asked again who the master is.
             raise StoreError(self._in_words(error)) from None
-        return Answer(updates, bool(holds), agreed)
+        return Answer(updates, bool(holds), agreed, int(self._read_to.split(b"-")[0]) / 1000)
 
     async def disconnect(self) -> None:
         with contextlib.suppress(RedisError, OSError):

@@ -8,16 +8,15 @@ from dataclasses import dataclass, field
 from typing import Annotated, Any
 
 import orjson
-from pydantic import Field, FiniteFloat, NonNegativeInt, PositiveInt, TypeAdapter
+from pydantic import Field, FiniteFloat, NonNegativeInt, TypeAdapter
 
 VERSION = 1
 INTERVAL = 0.05
 WHOLE_INTERVAL = 1.0  # What is otherwise sent only as it changes is repeated this often.
-LIFETIME = 3.0  # Of what a replica said of its load.
+FRESH_FOR = 0.25  # How long a replica's word is taken that a first token has not come yet.
+LIFETIME = 3.0  # Of what it said of its load.
 MOST_LOST = 32
 
-# A backend's URL, the prompt's bytes and tokens, its blocks' hashes and ends, and its cache key.
-SentPrompt = tuple[str, PositiveInt, PositiveInt, list[int], list[int], int | None]
 # Open requests, running totals of requests and tokens, and how much of each allowance is spent.
 TenantUse = tuple[NonNegativeInt, int, int, FiniteFloat, FiniteFloat]
 # A backend's URL, who drains it, when that last changed, and the reason. None: undrained.
@@ -25,6 +24,7 @@ DrainState = tuple[str, str, FiniteFloat, str | None]
 # An agent, its report's sequence number, and the report.
 AgentReport = tuple[str, int, str]
 Count = Annotated[int, Field(ge=0, le=10**15)]
+_Sent = tuple[Annotated[Count, Field(gt=0)], Count, bool, list[int], int | None]  # The policy's.
 Name = Annotated[str, Field(max_length=300)]
 
 
@@ -69,10 +69,13 @@ class Update:
 
     replica: str
     in_flight: dict[str, NonNegativeInt] = field(default_factory=dict)  # By backend URL.
+    jobs_in_flight: dict[str, Count] = field(default_factory=dict)  # Of those.
+    work: dict[str, tuple[Count, Count]] = field(default_factory=dict)  # The policy's `Work`.
+    wanted: dict[str, Count] = field(default_factory=dict)  # Queued, by backends with a limit.
     queued: dict[str, NonNegativeInt] = field(default_factory=dict)  # By pool.
     is_placing: bool = False  # It has given a backend a request lately.
     is_last: bool = False
-    prompts: list[SentPrompt] = field(default_factory=list)
+    prompts: dict[str, list[_Sent]] = field(default_factory=dict)  # By URL, since the last update.
     responses: list[tuple[int, str]] = field(default_factory=list)  # Stored ones, and their URLs.
     tenants: dict[str, TenantUse] = field(default_factory=dict)
     drains: list[DrainState] = field(default_factory=list)
@@ -92,7 +95,4 @@ def encode(update: Update) -> bytes:
 
 def decode(data: bytes) -> Update:
     """Raises ValueError."""
-    update = _UPDATE.validate_python(orjson.loads(data))
-    if any(len(hashes) != len(ends) for _, _, _, hashes, ends, _ in update.prompts):
-        raise ValueError("a block of a prompt has no end")
-    return update
+    return _UPDATE.validate_python(orjson.loads(data))

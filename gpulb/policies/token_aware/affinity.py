@@ -1,14 +1,16 @@
 """What a request's prompt says about where it belongs."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from gpulb.core.request import Request
 from gpulb.policies.token_aware.cache import Cache
+from gpulb.policies.token_aware.hearsay import Hearsay
 from gpulb.policies.token_aware.prefixes import MOST_HOLDERS, PrefixIndex, Run
 
-MOST_LANDMARKS = 32_768  # Of each kind, in each of two generations.
+MOST_REMEMBERED = 32_768  # Of each kind, in each of two generations.
 _SHORTEST_REPEAT = 256  # Bytes. Sending "hi" again is no reason to stay.
 _HEAT_WINDOW = 4  # Heat is a count among about this many openings for each backend.
 _USES_PER_COPY = 2
@@ -28,7 +30,7 @@ class _Recent(Generic[Value]):
         return self._young.get(key) or self._old.get(key)
 
     def put(self, key: int, value: Value) -> None:
-        if len(self._young) >= MOST_LANDMARKS:
+        if len(self._young) >= MOST_REMEMBERED:
             self._old, self._young = self._young, {}
         self._young[key] = value
 
@@ -74,9 +76,10 @@ class Affinity:
         self.index: PrefixIndex[Cache] = PrefixIndex()
         self._homes: _Recent[Cache] = _Recent()  # By a prompt's last hash, or by cache key.
         self._forks: _Recent[tuple[float, int]] = _Recent()  # Heat, and the count at that time.
+        self._hearsay: Hearsay | None = None
 
     def match(self, request: Request, openings: Openings, backends: int) -> Match:
-        runs = self.index.match(request.prefix_hashes)
+        runs = self._runs(request)
         match = Match(request, runs, _cached(request, runs) if runs else {})
         if runs:
             self._classify(match, openings, backends)
@@ -87,7 +90,7 @@ class Affinity:
         return match
 
     def most_cached(self, request: Request) -> int:
-        return max(_cached(request, self.index.match(request.prefix_hashes)).values(), default=0)
+        return max(_cached(request, self._runs(request)).values(), default=0)
 
     def record(self, match: Match, cache: Cache, openings: Openings) -> Visit | None:
         request, hashes, runs = match.request, match.request.prefix_hashes, match.runs
@@ -107,9 +110,23 @@ class Affinity:
                 return Visit(end, share, cache.written - holders[cache])
         return None
 
+    def hear(self, landmarks: Sequence[int], cache_key: int | None, cache: Cache) -> None:
+        """Another replica sent a prompt there."""
+        if cache_key is not None:
+            self._homes.put(cache_key, cache)
+        if landmarks:
+            self._homes.put(landmarks[0], cache)
+            self._hearsay = self._hearsay or Hearsay()
+            self._hearsay.note(landmarks, cache)
+
     def take_back(self, request: Request, visit: Visit | None, cache: Cache) -> None:
         """The engine never prefilled this prompt, so it has no more of it than before."""
         self.index.forget(request.prefix_hashes, visit.blocks if visit else 0, cache)
+
+    def _runs(self, request: Request) -> list[Run[Cache]]:
+        if self._hearsay:
+            self._hearsay.settle(request.prefix_hashes, self.index)
+        return self.index.match(request.prefix_hashes)
 
     def _classify(self, match: Match, openings: Openings, backends: int) -> None:
         request, (end, holders) = match.request, match.runs[-1]

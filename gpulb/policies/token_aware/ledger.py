@@ -1,13 +1,14 @@
 """One backend's work in flight, as far as a proxy can see it, and what that teaches."""
 
 import math
-from collections import deque
 from dataclasses import dataclass
 
 from gpulb.core.backend import Backend
+from gpulb.core.sharing_policy import SHORT_PROMPT_TOKENS
 from gpulb.core.ticket import Attempt, Outcome
 from gpulb.policies.token_aware.cache import Cache
 from gpulb.policies.token_aware.durations import Durations
+from gpulb.policies.token_aware.elsewhere import Elsewhere
 from gpulb.policies.token_aware.memory import Memory
 from gpulb.policies.token_aware.peers import Peers
 from gpulb.policies.token_aware.prefill import PrefillQueue, Prompt, prefill_work
@@ -25,8 +26,6 @@ _LEAST_TIMED_WORK = 256
 _STALL_FACTOR = 1.3
 _STALL_STEPS = 18
 _LEARNING_RATE = 0.05
-_NEWS_LAG = 0.15  # Another replica's prompt is heard of within this long.
-_MOST_UNSETTLED = 16
 _SAMPLE_INTERVAL = 0.025  # Learning from more requests than this would only cost CPU time.
 _SAMPLE_BURST = 64
 
@@ -37,6 +36,7 @@ class Flight:
 
     ledger: "Ledger"
     prompt: Prompt
+    written: float  # The tokens that it adds to the cache.
     sampled: bool  # Whether to learn from it.
     starts_at_once: bool  # A wait for a slot or for a model says nothing of speed.
     area: float  # The ledger's context summed over time, when the span being timed began.
@@ -51,6 +51,7 @@ class Ledger:
         self.cache = Cache(backend)
         self.memory = Memory()
         self.prefill = PrefillQueue()
+        self.elsewhere = Elsewhere(self.prefill, peers.contention)
         self.queueing = Queueing()
         self.context = 0.0  # Tokens that its requests hold.
         self.room = math.inf  # The most context that fits, and that it can decode at a fair pace.
@@ -60,13 +61,13 @@ class Ledger:
         self._area = self._area_at = 0.0
         self._freed_at = self._sampled_until = -math.inf
         self._reading: object = None
-        self._unsettled: deque[tuple[float, Flight]] = deque(maxlen=_MOST_UNSETTLED)
 
     @property
     def all_context(self) -> float:
-        """With the requests that others sent to the engine, taken to be of the usual size."""
-        foreign = self.backend.load - self.backend.in_flight
-        return self.context + foreign * (self.peers.prompt_tokens + REQUEST_TOKENS)
+        """With other replicas', and with the engine's other requests taken as of usual size."""
+        outside = self.backend.telemetry.outside_requests
+        usual = self.peers.prompt_tokens + REQUEST_TOKENS
+        return self.context + self.elsewhere.context + outside * usual
 
     @property
     def token_seconds(self) -> float:
@@ -85,31 +86,20 @@ class Ledger:
             self._read_telemetry()
         tokens, output = request.prompt_tokens, self.peers.expected_output(request)
         prompt = Prompt(prefill_work(tokens, cached), tokens + output / 2 + REQUEST_TOKENS)
-        self.cache.written += tokens - cached + output
+        prompt.is_told = request.stream and tokens >= SHORT_PROMPT_TOKENS
+        written = tokens - cached + output
+        self.cache.written += written
         self._add_context(prompt.context, now)
         if tokens:
             self.prefill.add(prompt, request.stream, self.token_seconds, now)
         if self._sampled_until > now + _SAMPLE_BURST * _SAMPLE_INTERVAL:
-            return Flight(self, prompt, False, False, self._area)
+            return Flight(self, prompt, written, False, False, self._area)
         self._sampled_until = max(self._sampled_until, now) + _SAMPLE_INTERVAL
         if tokens:
             self.peers.saw_prompt(tokens)
         slots = backend.info.slots or self.memory.most_requests
         at_once = backend.has_loaded(request.model) and not (slots and backend.load > slots)
-        flight = Flight(self, prompt, True, at_once, self._area)
-        if backend.rivals:
-            self._unsettled.append((now, flight))
-        return flight
-
-    def sent_by_another(self, tokens: int, cached: int, now: float) -> None:
-        """No first token will be seen, so it counts as an unstreamed prompt does."""
-        self.cache.written += tokens - cached
-        self.prefill.add(Prompt(prefill_work(tokens, cached), 0.0), False, self.token_seconds, now)
-        self.peers.saw_prompt(tokens)
-        while self._unsettled:
-            started_at, flight = self._unsettled.pop()
-            if now - started_at < _NEWS_LAG:  # It may have had to wait behind this one.
-                flight.starts_at_once = False
+        return Flight(self, prompt, written, True, at_once, self._area)
 
     def first_token(self, attempt: Attempt, flight: Flight, now: float) -> None:
         if not _shows_prefill(attempt):

@@ -3,6 +3,7 @@
 from gpulb.core.request import Request
 from gpulb.core.tenants import ASSUMED_OUTPUT_TOKENS
 from gpulb.policies.token_aware.affinity import Openings
+from gpulb.policies.token_aware.contention import Contention
 from gpulb.policies.token_aware.durations import TypicalDuration
 from gpulb.policies.token_aware.speeds import TypicalRates
 
@@ -16,6 +17,7 @@ class Peers:
         self.rates = TypicalRates()
         self.duration = TypicalDuration()
         self.openings = Openings()
+        self.contention = Contention()
         self.prompt_tokens = 0.0
         self._output_tokens: float = ASSUMED_OUTPUT_TOKENS
         self._prompts = 0

@@ -5,10 +5,11 @@ from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 from gpulb.core.backend import Backend
-from gpulb.core.policy import Policy
 from gpulb.core.request import Request
+from gpulb.core.sharing_policy import NO_WORK, Sent, SharingPolicy, Work
 from gpulb.core.ticket import Attempt, Outcome
 from gpulb.policies.token_aware.affinity import Affinity, Match, Visit
+from gpulb.policies.token_aware.hearsay import landmarks_of
 from gpulb.policies.token_aware.holding import RECHECK_SECONDS, opens_at
 from gpulb.policies.token_aware.ledger import Flight, Ledger
 from gpulb.policies.token_aware.peers import Peers
@@ -29,7 +30,7 @@ class _Hold(NamedTuple):
     until: float
 
 
-class TokenAware(Policy):
+class TokenAware(SharingPolicy):
     """The backend on which a request adds the least delay, to itself and to everyone else."""
 
     def __init__(self, rng: random.Random | None = None) -> None:
@@ -49,6 +50,9 @@ class TokenAware(Policy):
         self._doubted_turn = -math.inf
 
     def choose(self, request: Request, candidates: Sequence[Backend], now: float) -> Backend | None:
+        if now < self.turn_at and self._awaits_turn(request, candidates, now):
+            self._ask_again_at = self.turn_at
+            return None
         if self._holds and self._is_still_held(request, candidates, now):
             return None
         if now >= self._doubt_at:
@@ -92,18 +96,11 @@ class TokenAware(Policy):
             cached = match.cached.get(ledger.cache, 0)
         visit = self._affinity.record(match, ledger.cache, ledger.peers.openings)
         flight = ledger.open(attempt, cached, now)
+        if attempt.backend.rivals:
+            ledger.elsewhere.placed_ours(flight, now, in_turn=now == self.turn_at)
         self._running[attempt] = flight, visit
         self._turn = ledger.last_turn = self._turn + 1
         self._token_seconds = ledger.peers.rates.prefill / (attempt.backend.config.weight or 1)
-
-    def started_elsewhere(self, request: Request, backend: Backend, now: float) -> None:
-        if not request.prompt_tokens:
-            return
-        ledger = self._ledger(backend)
-        match = self._affinity.match(request, ledger.peers.openings, len(self._ledgers))
-        self._affinity.record(match, ledger.cache, ledger.peers.openings)
-        ledger.sent_by_another(request.prompt_tokens, match.cached.get(ledger.cache, 0), now)
-        self._turn = ledger.last_turn = self._turn + 1
 
     def first_token(self, attempt: Attempt, now: float) -> None:
         flight, _ = self._running[attempt]
@@ -146,6 +143,33 @@ class TokenAware(Policy):
         if 0 < prefill < math.inf and 0 < decode < math.inf:
             weight = backend.config.weight or 1
             self._ledger(backend).speeds.assume(Rates(weight / prefill, weight / decode))
+
+    def sent(self, attempt: Attempt) -> Sent:
+        request, (flight, visit) = attempt.request, self._running[attempt]
+        landmarks = landmarks_of(request.prefix_hashes, visit.blocks if visit else 0)
+        prompt = flight.prompt
+        return int(prompt.work), int(flight.written), prompt.is_told, landmarks, request.cache_key
+
+    def sent_elsewhere(self, backend: Backend, prompts: Sequence[Sent], now: float) -> None:
+        ledger = self._ledger(backend)
+        ledger.elsewhere.sent(prompts, ledger.token_seconds, now)
+        for _, written, _, landmarks, cache_key in prompts:
+            self._affinity.hear(landmarks, cache_key, ledger.cache)
+            ledger.cache.written += written
+        self._turn = ledger.last_turn = self._turn + 1
+
+    def work_on(self, backend: Backend) -> Work:
+        ledger = self._ledgers.get(backend)
+        return (max(0, int(ledger.context)), ledger.prefill.told) if ledger else NO_WORK
+
+    def work_elsewhere(self, backend: Backend, work: Work, now: float) -> None:
+        ledger = self._ledger(backend)
+        ledger.elsewhere.reported(work, ledger.token_seconds, now)
+
+    def _awaits_turn(self, request: Request, candidates: Sequence[Backend], now: float) -> bool:
+        may_wait = request.generates and not request.background and now < request.hold_until
+        has_choice = may_wait and len(candidates) > 1
+        return has_choice and self._ledger(candidates[0]).peers.contention.is_high(now)
 
     def _ledger(self, backend: Backend) -> Ledger:
         ledger = self._ledgers.get(backend)

@@ -19,6 +19,7 @@ class Prompt:
     ahead: float = 0.0  # The work that was before it when it was sent.
     mark: float = 0.0  # All work sent to the engine, up to and including this.
     done_at: float = math.inf  # When its own first token, or that of a later prompt, came.
+    is_told: bool = False  # Other replicas await its first token too.
 
 
 class PrefillQueue:
@@ -31,6 +32,10 @@ class PrefillQueue:
         self.free_at = -math.inf  # When all prefill should be done.
         self.due_at = math.inf  # When the next first token should come.
         self._awaited: deque[Prompt] = deque()
+
+    @property
+    def told(self) -> int:
+        return sum(prompt.is_told for prompt in self._awaited)
 
     def backlog(self, token_seconds: float, now: float) -> float:
         """The work not yet done. While a first token is overdue, the queue stands still."""

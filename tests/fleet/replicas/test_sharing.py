@@ -265,7 +265,8 @@ def test_an_update_from_a_later_release_is_read_and_a_malformed_one_refused():
     assert decode(b'{"replica":"a","in_flight":{"u":2},"new":1}').in_flight == {"u": 2}
     malformed = (
         b'"in_flight":{"u":-1}',
-        b'"prompts":[["u",8,2,[1,2],[8],null]]',
+        b'"prompts":{"u":[[0,2,true,[1,2],null]]}',
+        b'"work":{"u":[1e400,0]}',
         b'"tenants":{"t":[0,0,0,"inf",0]}',
         b'"drains":[["u","operator","nan",null]]',
         b'"jobs":{"url":"https://a","certificate":"ab"}',

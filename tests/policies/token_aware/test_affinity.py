@@ -119,15 +119,6 @@ def test_reported_cached_tokens_correct_the_index_both_ways():
     assert revisit("last", 2000) == 2000
 
 
-def test_a_conversation_begun_through_another_replica_finds_its_cache():
-    for target in range(3):
-        rig = Rig(3)
-        begun = chat(SYSTEM, ("hello", 20), prompt_tokens=4020)
-        rig.policy.started_elsewhere(begun, rig.backends[target], rig.now)
-        rig.wait(1)
-        assert rig.serve(chat(SYSTEM, ("hello", 20), ("more", 20))) is rig.backends[target]
-
-
 def test_a_conversation_finds_its_cache_among_a_thousand_backends():
     rig = Rig(1000)
     homes = [rig.serve(chat((name, 2000))) for name in range(20)]

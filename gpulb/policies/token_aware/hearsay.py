@@ -1,0 +1,51 @@
+"""Where other replicas sent their prompts, kept cheaply until a request here needs to know."""
+
+from collections.abc import Sequence
+from itertools import repeat
+
+from gpulb.policies.token_aware.cache import Cache
+from gpulb.policies.token_aware.prefixes import PrefixIndex
+
+MOST_LANDMARKS = 65_536  # In each of two generations.
+
+
+def landmarks_of(hashes: Sequence[int], known: int) -> list[int]:
+    """The few blocks that stand for a prompt, of which its backend had `known` already.
+
+    Later prompts mostly part from it at its end, or where it parted from earlier ones. So they
+    are the last block, those 1, 2, 4 and so on before it, and the last known one.
+    """
+    landmarks, back = [], 0
+    while back < len(hashes) - known:
+        landmarks.append(hashes[~back])
+        back = 2 * back or 1
+    if known:
+        landmarks.append(hashes[known - 1])
+    return landmarks
+
+
+class Hearsay:
+    """Hashes are a chain, so a prompt that holds a landmark supplies every block before it."""
+
+    def __init__(self) -> None:
+        self._young: dict[int, tuple[Cache, float]] = {}
+        self._old: dict[int, tuple[Cache, float]] = {}
+
+    def note(self, landmarks: Sequence[int], cache: Cache) -> None:
+        if len(self._young) >= MOST_LANDMARKS:
+            self._old, self._young = self._young, {}
+        self._young.update(zip(landmarks, repeat((cache, cache.written))))
+
+    def settle(self, hashes: Sequence[int], index: PrefixIndex[Cache]) -> None:
+        """Move what is known of this prompt's prefixes into the index."""
+        found = {
+            hashes.index(block) + 1: table.pop(block)
+            for table in (self._old, self._young)
+            for block in filter(table.__contains__, hashes)
+        }
+        newest: dict[Cache, float] = {}
+        for end in sorted(found, reverse=True):
+            cache, stamp = found[end]
+            if stamp > newest.get(cache, cache.written - cache.reach):
+                newest[cache], prefix = stamp, hashes[:end]
+                index.record(prefix, index.match(prefix), cache, stamp)
