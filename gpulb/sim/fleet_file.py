@@ -112,7 +112,8 @@ def _from_config(config: Config, path: Path) -> Described:
     """A config says nothing of speed but its weights, so the heaviest is taken as the H100."""
     backends = [backend for backend in config.backends if backend.weight]
     if not backends:
-        raise ConfigError(f"{path}: lists no backend with a weight; describe them under `gpus`")
+        advice = "describe the GPUs in a fleet file, such as `gpus: [{count: 8}]`"
+        raise ConfigError(f"{path}: has no `backends` that take requests; {advice}")
     heaviest = max(backend.weight for backend in backends)
     nodes = tuple(
         NodeSpec(b.name, EngineSpec(speed=b.weight / heaviest), b.weight, b.max_concurrency)

@@ -46,7 +46,7 @@ def test_a_daemons_config_describes_its_fleet(read):
         ("gpus:\n- {cuont: 2}", r"f.yaml:2: gpus\[0\].cuont"),
         ("gpus:\n- {speed: 0}", r"f.yaml:2: gpus\[0\].speed"),
         ("gpus: [{count: 2}]\nfaults:\n- {gpu: gpu-3, at: 1}", "f.yaml:3: .* gpu-1 to gpu-2"),
-        ("backends: [{url: 'a:1', weight: 0}]", "describe them under `gpus`"),
+        ("backends: [{url: 'a:1', weight: 0}]", "describe the GPUs in a fleet file"),
     ],
 )
 def test_mistakes_are_located(read, text, error):
