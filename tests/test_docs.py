@@ -14,6 +14,7 @@ from gpulb.core.config import Config
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", ROOT / "loadtest/README.md", *sorted(ROOT.glob("docs/*.md"))]
 MANUAL = "\n".join(page.read_text() for page in PAGES)
+CODE = " ".join(re.findall(r"```.*?```|`.*?`", MANUAL, re.DOTALL))
 
 
 def anchors(page):
@@ -31,7 +32,7 @@ def keys_in(annotation):
 
 
 def undocumented(names):
-    return {name for name in names if not re.search(rf"(?<![\w-]){name}(?![\w-])", MANUAL)}
+    return {name for name in names if not re.search(rf"(?<![\w-]){name}(?![\w-])", CODE)}
 
 
 def test_links_lead_somewhere():

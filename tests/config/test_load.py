@@ -1,4 +1,3 @@
-import re
 from pathlib import Path
 
 import pytest
@@ -119,14 +118,6 @@ def test_a_mistake_gets_one_line_with_its_place_and_no_secret(load, text):
         load(text)
     [line] = str(raised.value).splitlines()
     assert "c.yaml" in line and MISTAKES[text] in line and "hunter2" not in line
-
-
-def test_every_key_is_in_the_reference():
-    from_docs = set(re.findall(r"\w+", (ROOT / "docs/configuration.md").read_text()))
-    config = load_config(None, {"backends": "a", "pools": {"p": {}}}).model_dump()
-    sections = [config, config["backends"][0], config["pools"]["p"]]
-    sections += [config[name] for name in ("admin", "queue", "timeouts", "limits")]
-    assert {key for section in sections for key in section} <= from_docs
 
 
 @pytest.mark.parametrize("name", ["minimal.yaml", "mixed-fleet.yaml"])
