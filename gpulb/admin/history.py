@@ -1,84 +1,92 @@
-"""Each pool's traffic: the last minute in figures, and the last quarter of an hour for charts."""
+"""Adds up digests: the last minute in figures, and the last quarter of an hour for charts."""
 
 from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import islice
-from typing import NamedTuple, TypeVar
 
-from gpulb.admin.recent import PastRequest, RecentRequests
-from gpulb.admin.usage import Meters, Use, added_up
-from gpulb.core.backend import Backend, State
+from gpulb.admin.digest import MOST_POINTS, Digest, PoolStep
+from gpulb.admin.percentiles import merged, percentile
+from gpulb.admin.usage import Use, added_up
+from gpulb.core.backend import State
 from gpulb.core.scheduler import Scheduler
-from gpulb.metrics.traffic import TrafficCollector
 from gpulb.wire.jsonbody import Json
 
 STEP = 2.0
 STEPS_A_MINUTE = 30
 STEPS_A_POINT = 5  # Tokens count when a request ends, so one step alone would be jagged.
-MOST_POINTS = 450
-MOST_SAMPLED = 200  # Requests a step, for percentiles and cache hits. Counts are exact.
-
-_T = TypeVar("_T")
 
 
-class Interval(NamedTuple):
-    """One pool, for one step."""
-
+@dataclass(slots=True)
+class _Step:
     seconds: float
-    use: Use
-    cost: float | None
-    first_tokens: list[float]
-    cached_tokens: int
-    judged_tokens: int  # Of the prompts whose engine said how much was cached.
+    hourly_costs: Mapping[str, float]
+    replicas: set[str] = field(default_factory=set)
+    failed: int = 0
+    pools: dict[str, PoolStep] = field(default_factory=dict)
+    backends: dict[str, Use] = field(default_factory=dict)
+    tenants: dict[str, Use] = field(default_factory=dict)
+
+    def add(self, digests: Sequence[Digest]) -> None:
+        self.failed += sum(it.failed for it in digests)
+        self.backends = _by_name([self.backends, *(it.backends for it in digests)])
+        self.tenants = _by_name([self.tenants, *(it.tenants for it in digests)])
+        parts = [self.pools, *(it.pools for it in digests)]
+        self.pools = {pool: _together(parts, pool) for pool in set[str]().union(*parts)}
 
 
 class History:
-    def __init__(
-        self, scheduler: Scheduler, traffic: TrafficCollector, recent: RecentRequests, now: float
-    ) -> None:
-        self.backends = Meters(traffic.backends, STEPS_A_MINUTE)
-        self.tenants = Meters(traffic.tenants, STEPS_A_MINUTE)
+    def __init__(self, scheduler: Scheduler) -> None:
         self.points: dict[str, deque[Json]] = {}
-        self.failed_lately = 0
         self._scheduler = scheduler
-        self._recent = recent
-        self._intervals: dict[str, deque[Interval]] = {}
+        self._steps: deque[_Step] = deque(maxlen=STEPS_A_MINUTE)
         self._last_minute: dict[str, Json] = {}
-        self._failures: deque[int] = deque(maxlen=STEPS_A_MINUTE)
-        self._steps_at = deque([now], maxlen=STEPS_A_MINUTE + 1)
+
+    @property
+    def failed_lately(self) -> int:
+        return sum(step.failed for step in self._steps)
 
     def of_pool(self, pool: str) -> Json:
-        return self._last_minute.get(pool) or _figures([])
+        return self._last_minute.get(pool) or _figures([], pool)
 
-    def of_backend(self, backend: Backend) -> Json:
-        return _rates(self.backends.lately(backend), self._steps_at[-1] - self._steps_at[0])
+    def of_backend(self, url: str) -> Json:
+        use = added_up(step.backends[url] for step in self._steps if url in step.backends)
+        return _rates(use, sum(step.seconds for step in self._steps))
+
+    def of_tenant(self, name: str) -> Use:
+        return added_up(step.tenants[name] for step in self._steps if name in step.tenants)
 
     def recall(self, pool: str, points: Sequence[Json]) -> None:
-        self.points[pool] = deque(points, maxlen=MOST_POINTS)
+        """They take the place of any of our own that are no later."""
+        until = points[-1]["time"] if points else 0
+        later = [point for point in self.points.get(pool, ()) if point["time"] > until]
+        self.points[pool] = deque([*points, *later], maxlen=MOST_POINTS)
 
-    def step(self, now: float, unix_time: float) -> None:
-        since, pools = self._steps_at[-1], self._scheduler.pool_names
-        self._steps_at.append(now)
-        self.tenants.step()
-        news = self.backends.step()
-        self._failures.append(sum(use.failed for use in news.values()))
-        self.failed_lately = sum(self._failures)
+    def step(self, digests: Mapping[str, list[Digest]], seconds: float, unix_time: float) -> None:
+        """`digests` are what each replica has sent since the last step, oldest first."""
+        if len(digests) > 1:  # The others' are of whole steps, even if we started in this one.
+            seconds = max(round(seconds / STEP), 1) * STEP
+        room = max(round(seconds / STEP), 1)
+        self._add_latecomers({name: it[:-room] for name, it in digests.items() if it[:-room]})
+        step = _Step(seconds, hourly_costs(self._scheduler), set(digests))
+        step.add([digest for sent in digests.values() for digest in sent[-room:]])
+        self._steps.append(step)
 
-        uses, requests = defaultdict(list), defaultdict(list)
-        for backend, use in news.items():
-            uses[backend.pool if backend else None].append(use)
-        for request in self._recent.sample(since, MOST_SAMPLED):
-            requests[request.attempts[-1].pool if request.attempts else None].append(request)
-        prices, queued = hourly_costs(self._scheduler), self._scheduler.line.by_pool()
+        pools, latest = (
+            self._scheduler.pool_names,
+            list(islice(reversed(self._steps), STEPS_A_POINT)),
+        )
+        self.points = {pool: self.points.get(pool) or deque(maxlen=MOST_POINTS) for pool in pools}
+        for pool, points in self.points.items():
+            queued = sum(sent[-1].pools.get(pool, PoolStep()).queued for sent in digests.values())
+            points.append(_figures(latest, pool) | {"time": round(unix_time, 1), "queued": queued})
+        self._last_minute = {pool: _figures(self._steps, pool) for pool in pools}
 
-        self._intervals = _for_pools(pools, self._intervals, STEPS_A_MINUTE)
-        self.points = _for_pools(pools, self.points, MOST_POINTS)
-        for pool, intervals in self._intervals.items():
-            use, price = added_up(uses[pool]), prices.get(pool)
-            intervals.append(_interval(now - since, use, price, requests[pool]))
-            point = _figures(list(islice(reversed(intervals), STEPS_A_POINT)))
-            self.points[pool].append(point | {"time": round(unix_time, 1), "queued": queued[pool]})
-        self._last_minute = {pool: _figures(kept) for pool, kept in self._intervals.items()}
+    def _add_latecomers(self, digests: Mapping[str, list[Digest]]) -> None:
+        """A step takes no more than a step's worth from each replica, so nothing can spike."""
+        if self._steps and (missed := digests.keys() - self._steps[-1].replicas):
+            self._steps[-1].replicas |= missed
+            self._steps[-1].add([digests[replica][-1] for replica in missed])
 
 
 def hourly_costs(scheduler: Scheduler) -> dict[str, float]:
@@ -91,36 +99,34 @@ def hourly_costs(scheduler: Scheduler) -> dict[str, float]:
     return {pool: round(sum(filter(None, each)), 6) for pool, each in known.items()}
 
 
-def _for_pools(pools: list[str], kept: dict[str, deque[_T]], most: int) -> dict[str, deque[_T]]:
-    return {pool: kept.get(pool) or deque(maxlen=most) for pool in pools}
+def _by_name(parts: Iterable[Mapping[str, Use]]) -> dict[str, Use]:
+    uses = defaultdict(list)
+    for part in parts:
+        for name, use in part.items():
+            uses[name].append(use)
+    return {name: added_up(each) for name, each in uses.items()}
 
 
-def _interval(
-    seconds: float, use: Use, hourly_cost: float | None, requests: list[PastRequest]
-) -> Interval:
-    judged = [it.usage for it in requests if it.usage and it.usage.cached_tokens is not None]
-    return Interval(
-        seconds,
-        use,
-        cost=None if hourly_cost is None else hourly_cost * seconds / 3600,
-        first_tokens=[wait for it in requests if (wait := it.first_token_seconds) is not None],
-        cached_tokens=sum(usage.cached_tokens or 0 for usage in judged),
-        judged_tokens=sum(usage.prompt_tokens for usage in judged),
+def _together(parts: Iterable[Mapping[str, PoolStep]], pool: str) -> PoolStep:
+    each = [part[pool] for part in parts if pool in part]
+    return PoolStep(
+        added_up(it.use for it in each),
+        merged(it.first_tokens for it in each),
+        sum(it.cached_tokens for it in each),
+        sum(it.judged_tokens for it in each),
     )
 
 
-def _figures(intervals: Sequence[Interval]) -> Json:
-    waits = sorted(wait for it in intervals for wait in it.first_tokens)
-    priced = [it for it in intervals if it.cost is not None]
-    return _rates(added_up(it.use for it in intervals), sum(it.seconds for it in intervals)) | {
-        "first_token_p50_seconds": _percentile(waits, 0.5),
-        "first_token_p95_seconds": _percentile(waits, 0.95),
-        "cache_hit_ratio": _ratio(
-            sum(it.cached_tokens for it in intervals), sum(it.judged_tokens for it in intervals)
-        ),
-        "cost_per_million_tokens": _ratio(
-            sum(it.cost or 0 for it in priced), sum(it.use.tokens for it in priced) / 1e6
-        ),
+def _figures(steps: Sequence[_Step], pool: str) -> Json:
+    whole = _together((step.pools for step in steps), pool)
+    priced = [step for step in steps if pool in step.hourly_costs]
+    cost = sum(step.hourly_costs[pool] * step.seconds / 3600 for step in priced)
+    tokens = sum(step.pools[pool].use.tokens for step in priced if pool in step.pools)
+    return _rates(whole.use, sum(step.seconds for step in steps)) | {
+        "first_token_p50_seconds": percentile(whole.first_tokens, 0.5),
+        "first_token_p95_seconds": percentile(whole.first_tokens, 0.95),
+        "cache_hit_ratio": _ratio(whole.cached_tokens, whole.judged_tokens),
+        "cost_per_million_tokens": _ratio(cost, tokens / 1e6),
     }
 
 
@@ -130,10 +136,6 @@ def _rates(use: Use, seconds: float) -> Json:
         "prompt_tokens_per_second": _ratio(use.prompt_tokens, seconds),
         "output_tokens_per_second": _ratio(use.output_tokens, seconds),
     }
-
-
-def _percentile(ordered: list[float], share: float) -> float | None:
-    return round(ordered[int(share * len(ordered))], 4) if ordered else None
 
 
 def _ratio(part: float, whole: float) -> float | None:

@@ -1,9 +1,9 @@
 """Reads the status document for what an operator should know of, so that all views agree."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from gpulb.admin.words import counted, duration, listed
+from gpulb.admin.words import counted, duration, listed, replicas_lost
 from gpulb.wire.jsonbody import Json
 
 ERROR, WARNING = "error", "warning"
@@ -11,9 +11,15 @@ MOST_PROBLEMS = 20
 LONG_WAIT = 10.0  # A policy's shorter holds are routine.
 
 
-def find_problems(status: Json, failed_requests: int) -> list[Json]:
-    """Errors first. A drain is somebody's wish, and so no problem."""
+def find_problems(
+    status: Json, failed_requests: int, down_elsewhere: Iterable[tuple[str, str, str]] = ()
+) -> list[Json]:
+    """Errors first. A drain is somebody's wish, and so no problem.
+
+    `down_elsewhere` gives a backend, a replica for which it is down, and the reason.
+    """
     found = [*_of_daemon(status, failed_requests), *_of_pools(status), *_of_backends(status)]
+    found += _of_other_replicas(status, down_elsewhere)
     found.sort(key=lambda problem: problem[0] != ERROR)
     if len(found) > MOST_PROBLEMS:
         level, _ = found[MOST_PROBLEMS - 1]
@@ -30,7 +36,24 @@ def _of_daemon(status: Json, failed_requests: int) -> Iterator[tuple[str, str]]:
     if error := (status.get("jobs") or {}).get("error"):
         yield WARNING, f"batch jobs are held up: {error}"
     if (replicas := status.get("replicas")) and not replicas["connected"]:
-        yield WARNING, f"out of touch with other replicas: {replicas.get('error') or 'connecting'}"
+        cause = replicas.get("error") or "connecting"
+        yield WARNING, f"out of touch with other replicas, so figures lack their part: {cause}"
+    if lost := [it["name"] for it in (replicas or {}).get("members", ()) if it["state"] == "lost"]:
+        yield WARNING, f"{replicas_lost(lost)}: dead, or cut off from Redis and still serving"
+
+
+def _of_other_replicas(
+    status: Json, down: Iterable[tuple[str, str, str]]
+) -> Iterator[tuple[str, str]]:
+    ready = {backend["name"] for backend in status["backends"] if backend["state"] == "ready"}
+    backends, replicas = defaultdict(set), defaultdict(set)
+    for backend, replica, reason in down:
+        if backend in ready:
+            backends[reason].add(backend)
+            replicas[reason].add(replica)
+    for reason, names in backends.items():
+        where = listed(sorted(replicas[reason]))
+        yield ERROR, f"{_are(sorted(names))} down as seen from {where}: {reason}"
 
 
 def _of_pools(status: Json) -> Iterator[tuple[str, str]]:
@@ -61,7 +84,11 @@ def _of_backends(status: Json) -> Iterator[tuple[str, str]]:
         for trouble in _troubles(backend):
             troubled[trouble].append(backend["name"])
     for (level, words), names in troubled.items():
-        yield level, f"{listed(names)} {'is' if len(names) == 1 else 'are'} {words}"
+        yield level, f"{_are(names)} {words}"
+
+
+def _are(names: list[str]) -> str:
+    return f"{listed(names)} {'is' if len(names) == 1 else 'are'}"
 
 
 def _troubles(backend: Json) -> Iterator[tuple[str, str]]:

@@ -118,10 +118,11 @@ class RecentRequests:
         """Those that failed or needed a second backend."""
         return map(_unpack, reversed(self._troubled))
 
-    def sample(self, since: float, most: int) -> list[PastRequest]:
-        """Evenly spread over those that ended after `since`."""
+    def sample(self, since: float, most: int) -> tuple[list[PastRequest], int]:
+        """Evenly spread over those that ended after `since`, and how many each stands for."""
         new = list(takewhile(lambda packed: packed[1] > since, reversed(self._all)))
-        return list(map(_unpack, new[:: (len(new) - 1) // most + 1 or 1]))
+        stride = (len(new) - 1) // most + 1 or 1
+        return list(map(_unpack, new[::stride])), stride
 
 
 def _unpack(packed: _Packed) -> PastRequest:

@@ -12,6 +12,12 @@ def listed(names: Sequence[str], most: int = 3) -> str:
     return ", ".join(names[:most]) + more
 
 
+def replicas_lost(names: Sequence[str]) -> str:
+    return (
+        f"replica {names[0]} is lost" if len(names) == 1 else f"replicas {listed(names)} are lost"
+    )
+
+
 def duration(seconds: float) -> str:
     if seconds < 0.9995:
         return f"{seconds * 1e3:.0f} ms"

@@ -3,22 +3,26 @@
 import asyncio
 import logging
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from itertools import islice
 
 import orjson
 from aiohttp import web
 
-from gpulb.admin.events import Events
+from gpulb.admin.digest import News, Scaling, as_text
 from gpulb.admin.guard import failure
-from gpulb.admin.history import STEP, History, hourly_costs
+from gpulb.admin.history import STEP, hourly_costs
+from gpulb.admin.meter import Meter, longest_waits
+from gpulb.admin.overview import Overview
 from gpulb.admin.page import page_routes
 from gpulb.admin.problems import find_problems
 from gpulb.admin.recent import MOST_REQUESTS, RecentRequests
-from gpulb.admin.usage import NO_USE, Use, total_of
+from gpulb.admin.usage import Use
 from gpulb.admin.why import explain, summarize
 from gpulb.app.feature import Feature, Json
+from gpulb.app.replicas import Replicas
 from gpulb.core.fleet import OPERATOR
+from gpulb.core.scaling.size import Size
 from gpulb.core.tenants import Account
 from gpulb.metrics.traffic import TrafficCollector
 from gpulb.proxy.site import Site
@@ -33,12 +37,22 @@ class Dashboard(Feature):
 
     name = "dashboard"
 
-    def __init__(self, site: Site, traffic: TrafficCollector) -> None:
+    def __init__(
+        self,
+        site: Site,
+        traffic: TrafficCollector,
+        replicas: Replicas | None = None,
+        sizes: Callable[[], Mapping[str, Size]] = dict,
+    ) -> None:
         super().__init__(site.scheduler)
-        self._traffic = traffic
-        self._events = Events()
+        self._replicas = replicas
+        self._sizes = sizes
         self._recent = RecentRequests(self.scheduler.router.policies)
-        self._history = History(self.scheduler, traffic, self._recent, time.monotonic())
+        meter = Meter(self.scheduler, traffic, self._recent, time.monotonic())
+        self._overview = Overview(self.scheduler, meter)
+        self._history, self._events = self._overview.history, self._overview.events
+        if replicas:
+            replicas.hear_digest = self._overview.hear
         self.scheduler.fleet.watchers.append(self._events)
         site.recorders.append(self._recent.record)
 
@@ -50,8 +64,10 @@ class Dashboard(Feature):
         logger.addHandler(self._events)
         try:
             while True:
-                await asyncio.sleep(STEP)
-                self._history.step(time.monotonic(), time.time())
+                if self._replicas and self.scheduler.config.replicas:
+                    await self._step_with(self._replicas)
+                else:
+                    await self._step_alone()
         finally:
             logger.removeHandler(self._events)
 
@@ -63,28 +79,29 @@ class Dashboard(Feature):
         ]
 
     def extend_status(self, status: Json) -> None:
-        history, costs, waits = self._history, hourly_costs(self.scheduler), self._longest_waits()
+        history, costs = self._history, hourly_costs(self.scheduler)
+        waits = longest_waits(self.scheduler, time.monotonic())
         for pool in status["pools"]:
-            pool.update(
-                longest_wait_seconds=round(waits.get(pool["name"], 0), 3),
-                traffic=history.of_pool(pool["name"]),
-                cost_per_hour=costs.get(pool["name"]),
-            )
+            self._describe_pool(pool, waits.get(pool["name"], 0))
+            pool["cost_per_hour"] = costs.get(pool["name"])
         for entry in status["backends"]:
             backend = self.scheduler.backends.at(entry["url"])  # None while it is leaving.
             entry.update(
-                traffic=backend and history.of_backend(backend),
+                traffic=backend and history.of_backend(backend.url),
                 cost_per_hour=backend and backend.config.cost_per_hour,
                 drained=backend is not None and OPERATOR in backend.drains,
             )
         status["tenants"] = [self._describe_tenant(it) for it in self.scheduler.accounts]
-        status["problems"] = find_problems(status, history.failed_lately)
+        status["problems"] = find_problems(
+            status, history.failed_lately, self._overview.down_elsewhere()
+        )
 
     def hand_over(self) -> Json:
-        return {"events": self._events.latest(), "points": self._points()}
+        return {"events": self._latest_events(), "points": self._points()}
 
     def take_over(self, state: Json) -> None:
-        self._events.recall(state.get("events", ()))
+        events = state.get("events", ())
+        self._events.recall(News(it["time"], it["level"], it["text"], []) for it in events)
         for pool, points in state.get("points", {}).items():
             self._history.recall(pool, points)
 
@@ -98,7 +115,7 @@ class Dashboard(Feature):
         past = {
             "time": time.time(),
             "points": self._points(since),
-            "events": self._events.latest(),
+            "events": self._latest_events(),
             "requests": {
                 kind: [
                     summarize(it) | {"attempts": len(it.attempts)}
@@ -119,15 +136,41 @@ class Dashboard(Feature):
             "it may still be running, or have gone through another replica",
         )
 
-    def _longest_waits(self) -> dict[str, float]:
-        now = time.monotonic()
-        waits: dict[str, float] = {}
-        for lane, entries in self.scheduler.line.lanes.items():
-            # A request that seeks a second backend may have spent its time on the first.
-            arrivals = (it.request.arrived_at for _, _, it in entries if not it.failures)
-            pool = lane.route.pool
-            waits[pool] = max(waits.get(pool, 0), now - min(arrivals, default=now))
-        return waits
+    async def _step_alone(self) -> None:
+        await asyncio.sleep(STEP)
+        self._overview.measure(time.monotonic())
+        self._overview.sum_up(time.time())
+
+    async def _step_with(self, replicas: Replicas) -> None:
+        """All measure at the same moments by their clocks, and so sum up the same digests."""
+        await asyncio.sleep(STEP - time.time() % STEP)
+        overview, measured_at = self._overview, time.time()
+        overview.measure(time.monotonic())
+        overview.events.count_replicas(replicas.size)
+        if own_id := replicas.own_id:
+            replicas.send_digest(overview.tell(own_id, replicas.own_name, self._scaling()))
+        await asyncio.sleep(STEP / 2)
+        overview.sum_up(measured_at)
+
+    def _scaling(self) -> dict[str, Scaling]:
+        return {
+            pool: Scaling(size.desired, size.current, size.error and as_text(size.error))
+            for pool, size in self._sizes().items()
+            if size.limits and self._replicas and self._replicas.is_actor()
+        }
+
+    def _describe_pool(self, pool: Json, wait: float) -> None:
+        overview, name = self._overview, pool["name"]
+        if self.scheduler.queued_at_replicas.get(name):
+            wait = max(wait, overview.longest_wait_elsewhere(name))
+        pool.update(longest_wait_seconds=round(wait, 3), traffic=self._history.of_pool(name))
+        if pool.get("autoscale") and (scaling := overview.scaling(name)):
+            pool["desired_backends"] = scaling.desired
+            pool["autoscale"].update(current=scaling.current, error=scaling.error)
+
+    def _latest_events(self) -> list[Json]:
+        events = self._overview.events.latest(self._replicas.own_name if self._replicas else "")
+        return [{"time": it.time, "level": it.level, "text": it.words} for it in events]
 
     def _points(self, since: float = 0) -> Json:
         return {
@@ -137,13 +180,12 @@ class Dashboard(Feature):
 
     def _describe_tenant(self, account: Account) -> Json:
         name = account.config.name
-        tally = self._traffic.tenants.get(name)
         return {
             "name": name,
             "open_requests": len(account.tickets) + account.open_at_replicas,
             "limits": {limit: getattr(account.config, limit) for limit in _LIMITS},
-            "last_minute": _describe_use(self._history.tenants.lately(name)),
-            "total": _describe_use(total_of(tally) if tally else NO_USE),
+            "last_minute": _describe_use(self._history.of_tenant(name)),
+            "total": _describe_use(self._overview.tenant_total(name)),
         }
 
 

@@ -4,12 +4,14 @@ import time
 from typing import Any
 from urllib.parse import quote
 
-from gpulb.admin.words import counted
+from gpulb.admin.words import counted, replicas_lost
 from gpulb.cli.admin_client import AdminClient, add_admin_argument
 from gpulb.cli.errors import CommandError, UsageError
+from gpulb.cli.table import printable
 
 _POLL_INTERVAL = 0.25
 _REPLICA_LAG = 2.0  # Another replica may hear of the drain, or be heard again, this much later.
+_ENGINE_LAG = 6.0  # Some engines are asked for their load only every 5 s.
 _LONGEST_OUTAGE = 10.0
 
 
@@ -45,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _wait_until_empty(admin: AdminClient, name: str) -> Any:
     """Its last entry in the status, or None if it has left the fleet."""
-    empty_since, has_warned = None, False
+    empty_since, lost, said = None, set[str](), set[str]()
     while True:
         status, now = _status(admin), time.monotonic()
         entries = [backend for backend in status["backends"] if backend["name"] == name]
@@ -53,19 +55,62 @@ def _wait_until_empty(admin: AdminClient, name: str) -> Any:
             return None
         if any(entry["state"] != "draining" and not entry["drained"] for entry in entries):
             raise CommandError(f"{name} was undrained before it was empty")
-        replicas = status.get("replicas")
-        if replicas and not replicas["connected"] and not has_warned:
-            has_warned = True
-            print("gpulb: waiting for Redis, to hear of other replicas' requests", file=sys.stderr)
-        # An old process, like a replica that cannot be heard, may have requests on it.
-        is_unknown = status.get("upgrading") or (replicas and not replicas["connected"])
-        if is_unknown or any(entry["in_flight"] for entry in entries):
+        replicas, on_engine = status.get("replicas"), _on_engine(entries[0])
+        lost = _still_lost(lost, replicas)
+        if replicas and not replicas["connected"]:
+            _say_once("waiting for Redis, to hear of other replicas' requests", said)
+        elif lost and on_engine is not None:
+            _say_once(f"{_lost(lost)}; waiting for the engine's own count to reach 0", said)
+        is_busy = any(entry["in_flight"] for entry in entries) or (lost and on_engine)
+        if is_busy or _cannot_count(status):
             empty_since = None
         else:
             empty_since = empty_since or now
-            if not replicas or now - empty_since >= _REPLICA_LAG:
+            if not replicas or now - empty_since >= (_ENGINE_LAG if lost else _REPLICA_LAG):
+                _account_for(lost, name, on_engine)
                 return entries[0]
         time.sleep(_POLL_INTERVAL)
+
+
+def _cannot_count(status: Any) -> bool:
+    """An old process, like a replica that cannot be heard, may have requests on the backend."""
+    if not (replicas := status.get("replicas")):
+        return bool(status.get("upgrading"))
+    is_unknown = any(member["state"] == "unknown" for member in replicas["members"])
+    return is_unknown or not replicas["connected"] or bool(status.get("upgrading"))
+
+
+def _still_lost(before: set[str], replicas: Any) -> set[str]:
+    """The daemon forgets a lost replica in time, which does not end its requests."""
+    members = replicas["members"] if replicas else ()
+    lost = {member["name"] for member in members if member["state"] == "lost"}
+    return lost | (before - {member["name"] for member in members})
+
+
+def _on_engine(backend: Any) -> int | None:
+    load = backend.get("engine_load") or {}
+    return None if load.get("running") is None else load["running"] + (load.get("waiting") or 0)
+
+
+def _account_for(lost: set[str], name: str, on_engine: int | None) -> None:
+    if lost and on_engine is None:
+        raise CommandError(
+            f"cannot tell whether {name} is empty: {_lost(lost)}, and the engine does not "
+            f"report its load. {name} stays drained, and has no requests from the other replicas"
+        )
+    if lost:
+        warning = f"{_lost(lost)}; one that still runs may not know of the drain, and send more"
+        print(f"gpulb: {warning}", file=sys.stderr)
+
+
+def _lost(replicas: set[str]) -> str:
+    return printable(replicas_lost(sorted(replicas)))
+
+
+def _say_once(words: str, said: set[str]) -> None:
+    if words not in said:
+        said.add(words)
+        print(f"gpulb: {words}", file=sys.stderr)
 
 
 def _status(admin: AdminClient) -> Any:

@@ -12,16 +12,20 @@ Json = Mapping[str, Any]
 
 STATE_STYLES = {"down": "red", "draining": "yellow", "starting": "cyan", "ready": "green"}
 _LEVEL_STYLES = {"error": "bold red", "warning": "yellow"}
+_REPLICA_STYLES = {"up": "green", "stopping": "yellow", "lost": "red"}
+_ROLES = {"self": "this one", "autoscales": "autoscales", "owns_jobs": "owns jobs"}
 _percent = "{:.0%}".format
 
 
 def render(status: Json, width: int | None = None) -> list[Text]:
     """Lines for a terminal of that `width`. With none, nothing is left out."""
+    members = (status.get("replicas") or {}).get("members")
     parts = [
         list(_verdict(status)),
         lay_out(_pool_columns(status), width),
         _backends(status, width),
         lay_out(_tenant_columns(status["tenants"]), width) if status.get("tenants") else [],
+        lay_out(_replica_columns(members), width) if members else [],
         list(_footer(status)),
     ]
     return [line for part in parts if part for line in (Text(), *part)][1:]
@@ -141,14 +145,24 @@ def _tenant_columns(tenants: Sequence[Json]) -> list[Column]:
     ]
 
 
+def _replica_columns(members: Sequence[Json]) -> list[Column]:
+    notes = [", ".join(words for key, words in _ROLES.items() if it[key]) for it in members]
+    states = [styled(it["state"], _REPLICA_STYLES.get(it["state"], "")) for it in members]
+    return [
+        Column("REPLICA", [it["name"] for it in members]),
+        Column("STATE", states),
+        Column("VERSION", [it["version"] for it in members], spare=1),
+        _numbers("REQS", members, "in_flight", str),
+        Column("NOTES", notes),
+    ]
+
+
 def _footer(status: Json) -> Iterator[Text]:
     if jobs := status.get("jobs"):
         yield styled(
             f"jobs: {jobs['active_batches']:,} active, with {jobs['running_requests']:,} "
             f"requests running and {jobs['backlog_requests']:,} in the backlog"
         )
-    if (replicas := status.get("replicas")) and replicas["connected"]:
-        yield styled(f"replicas: {replicas['count']}")
 
 
 def _numbers(

@@ -11,7 +11,7 @@ from json import load
 
 import pytest
 
-from gpulb.admin.events import LONGEST_TEXT, MOST_EVENTS
+from gpulb.admin.digest import LONGEST_TEXT, MOST_EVENTS
 from gpulb.config.load import ConfigError
 from tests.support.client import post, until
 from tests.support.engine import DONE, USAGE, chat_chunk, replies, streams, words

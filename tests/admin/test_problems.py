@@ -59,3 +59,17 @@ def test_a_backend_that_autoscaling_does_not_need_may_be_down_but_not_faulty():
 def test_every_part_of_the_daemon_is_heard(status):
     [problem] = problems(backend(), **status)
     assert problem.startswith("warning: ") and problem.endswith(": the cause")
+
+
+def test_a_lost_replica_is_a_problem_and_one_that_we_cannot_hear_is_not():
+    members = [{"name": state, "state": state} for state in ("up", "lost", "unknown", "stopping")]
+    [problem] = problems(backend(), replicas={"connected": True, "members": members})
+    assert problem.startswith("warning: replica lost is lost: ")
+
+
+def test_a_backend_that_is_down_only_for_other_replicas_is_named_once():
+    status = {"pools": [], "backends": [backend("a"), backend("b", "draining")]}
+    down = [(name, replica, "no route") for name in "ab" for replica in "yx"]
+    assert find_problems(status, 0, down) == [
+        {"level": "error", "text": "a is down as seen from x, y: no route"}
+    ]

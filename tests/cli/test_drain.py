@@ -65,7 +65,7 @@ def test_with_replicas_one_empty_poll_is_not_enough_and_a_lost_one_is_no_end(mon
         return (
             backend
             if method == "POST"
-            else {"backends": [backend], "replicas": {"connected": True}}
+            else {"backends": [backend], "replicas": {"connected": True, "members": []}}
         )
 
     time = SimpleNamespace(monotonic=lambda: sum(clock), sleep=clock.append)
@@ -73,6 +73,48 @@ def test_with_replicas_one_empty_poll_is_not_enough_and_a_lost_one_is_no_end(mon
     monkeypatch.setattr(AdminClient, "call", call)
     assert main(["drain", "a", "--wait"]) == 0
     assert counts == []
+
+
+def wait_through(monkeypatch, *polls):
+    """Each poll is a replica's state, if it is listed, and the engine's count. The last repeats."""
+    clock, left = [100.0], list(polls)
+
+    def call(_, method, path):
+        state, running = left.pop(0) if method == "GET" and len(left) > 1 else left[0]
+        backend = {"name": "a", "state": "draining", "drained": True, "in_flight": 0}
+        backend["engine_load"] = None if running is None else {"running": running}
+        members = [{"name": "lb:8412", "state": state}] if state else []
+        return backend | {
+            "backends": [backend],
+            "replicas": {"connected": True, "members": members},
+        }
+
+    time = SimpleNamespace(monotonic=lambda: sum(clock), sleep=clock.append)
+    monkeypatch.setattr("gpulb.cli.drain.time", time)
+    monkeypatch.setattr(AdminClient, "call", call)
+    code = main(["drain", "a", "--wait"])
+    assert len(left) == 1
+    return code
+
+
+def test_with_a_replica_lost_it_waits_for_the_engine_even_once_that_is_forgotten(
+    monkeypatch, capsys
+):
+    assert wait_through(monkeypatch, *[("lost", 1)] * 40, *[(None, 1)] * 40, (None, 0)) == 0
+    waiting, warning = capsys.readouterr().err.splitlines()
+    assert "lb:8412 is lost; waiting for the engine" in waiting and "send more" in warning
+
+
+def test_with_a_replica_lost_and_no_count_from_the_engine_it_fails(monkeypatch, capsys):
+    assert wait_through(monkeypatch, *[("unknown", None)] * 40, ("lost", None)) == 1
+    out, err = capsys.readouterr()
+    assert "cannot tell whether a is empty: replica lb:8412 is lost" in err
+    assert "is empty" not in out
+
+
+def test_a_lost_replica_that_comes_back_is_counted_as_usual(monkeypatch, capsys):
+    assert wait_through(monkeypatch, ("lost", None), ("up", None)) == 0
+    assert capsys.readouterr().err == ""
 
 
 @pytest.mark.parametrize("name", ["gpu-1", "rack 2/é%2F?#", "[::1]:8000", "{x}", ".."])

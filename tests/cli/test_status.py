@@ -123,3 +123,16 @@ async def test_a_watch_on_a_terminal_redraws_and_gives_the_screen_back(lb, engin
         asyncio.get_running_loop().remove_reader(ours)
         os.close(ours)
         os.close(theirs)
+
+
+def test_replicas_are_listed_with_their_duties():
+    up = {"name": "lb:1", "version": "2", "state": "up", "in_flight": 7}
+    up |= {"autoscales": True, "owns_jobs": False, "self": True}
+    lost = up | {"name": "lb\x1b", "state": "lost", "in_flight": None}
+    lost |= {"autoscales": False, "self": False}
+    status = STATUS | {"replicas": {"connected": True, "members": [up, lost]}}
+    assert [line.plain for line in render(status)][-3:] == [
+        "REPLICA  STATE  VERSION  REQS  NOTES",
+        "lb:1     up     2           7  this one, autoscales",
+        r"lb\x1b   lost   2           -",
+    ]

@@ -5,6 +5,7 @@ import { call } from "./api.js";
 import { backendSheet, backendTable, stateChoices } from "./backends.js";
 import { h, render } from "./dom.js";
 import { poolCards } from "./pools.js";
+import { replicaCard, requestScope } from "./replicas.js";
 import { tenantCard } from "./tenants.js";
 import { pageTitle, verdict } from "./verdict.js";
 
@@ -100,7 +101,9 @@ function draw() {
     states: stateChoices,
     backends: backendTable,
     tenants: tenantCard,
+    replicas: replicaCard,
     events: eventList,
+    scope: requestScope,
     kinds: requestChoices,
     requests: requestList,
   };

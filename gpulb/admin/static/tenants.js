@@ -30,11 +30,12 @@ const COLUMNS = [
   { title: "All output tokens", class: "number", cell: (t) => amount(t.total.output_tokens) },
 ];
 
-export function tenantCard({ status: { tenants } }) {
+export function tenantCard({ status: { tenants, replicas } }) {
   if (!tenants.length) return null;
+  const since = `totals since ${replicas ? "each replica" : "this process"} started`;
   return h(
     "section.card",
-    h("header", h("h2", "Tenants"), h("span.faint.push", "totals since this process started")),
+    h("header", h("h2", "Tenants"), h("span.faint.push", since)),
     h(
       "div.scroll",
       table(COLUMNS, tenants, (tenant) => tenant.name),

@@ -107,13 +107,16 @@ class Roll:
     def _note(self, update: Update, now: float) -> None:
         self._turn += 1
         if update.is_last:
-            self._entries.pop(update.replica, None)
+            if entry := self._entries.pop(update.replica, None):
+                log.info("replica %s has stopped", entry.about.name)
         elif entry := self._entries.get(update.replica):
             if entry.lost_at is not None:
                 log.info("replica %s is heard again", entry.about.name)
             entry.about, entry.latest = update.about or entry.about, update
             entry.heard_at, entry.last_turn, entry.lost_at = now, self._turn, None
         elif update.about:
+            if now - self._joined_at > LIFETIME:  # Before that, it is we who are new.
+                log.info("replica %s has joined", update.about.name)
             self._add(update.replica, _Entry(update.about, update, now, self._turn, self._turn))
 
     def _learn_of_losses(self, update: Update, now: float) -> None:
@@ -131,7 +134,7 @@ class Roll:
 
     def _miss(self, replica: str, entry: _Entry, now: float) -> None:
         if self._has_successor(entry):
-            log.info("replica %s has started again", entry.about.name)
+            log.warning("replica %s had died, and was started again", entry.about.name)
             del self._entries[replica]
         elif entry.lost_at is None:
             log.warning("replica %s is lost: it died, or cannot reach Redis", entry.about.name)

@@ -1,0 +1,105 @@
+"""What one process saw in one step. Replicas trade these, and each adds them all up.
+
+Releases run side by side in a rolling upgrade, so a field may be added, with a default, but
+none may change.
+"""
+
+from dataclasses import dataclass, field
+from typing import Annotated, NamedTuple
+
+from pydantic import Field, TypeAdapter
+
+from gpulb.admin.percentiles import BUCKETS
+from gpulb.admin.usage import NO_USE, Use
+from gpulb.core.telemetry import Measure
+from gpulb.fleet.replicas.update import Count
+
+MOST_POOLS = 200
+MOST_ENTRIES = 2000  # Of backends, or of tenants.
+MOST_DOWN = 50
+MOST_NEWS = 50
+MOST_EVENTS = 200
+MOST_POINTS = 450
+MOST_POOLS_RECALLED = 20
+LONGEST_TEXT = 500
+
+Text = Annotated[str, Field(max_length=LONGEST_TEXT)]
+Level = Annotated[str, Field(pattern=r"^[a-z]{1,12}$")]  # "good", or the name of a log level.
+Uses = Annotated[dict[str, Use], Field(max_length=MOST_ENTRIES)]
+Bucket = Annotated[int, Field(ge=0, lt=BUCKETS)]
+Point = Annotated[dict[Text, Count | Measure | None], Field(max_length=32)]
+Chart = Annotated[list[Point], Field(max_length=MOST_POINTS)]
+
+
+@dataclass(slots=True)
+class PoolStep:
+    use: Use = NO_USE
+    first_tokens: dict[Bucket, Count] = field(default_factory=dict)
+    cached_tokens: Count = 0
+    judged_tokens: Count = 0  # Of the prompts whose engine said how much was cached.
+    queued: Count = 0
+    longest_wait: Measure = 0.0
+
+
+class Scaling(NamedTuple):
+    desired: Count
+    current: Count
+    error: Text | None
+
+
+class News(NamedTuple):
+    time: Measure  # Unix time.
+    level: Level
+    words: Text
+    backends: Annotated[list[str], Field(max_length=MOST_ENTRIES)]  # Whom they are about.
+
+
+@dataclass(slots=True)
+class Past:
+    """For a replica that has just started."""
+
+    points: Annotated[dict[str, Chart], Field(max_length=MOST_POOLS_RECALLED)]
+    events: Annotated[list[News], Field(max_length=MOST_EVENTS)]
+
+
+@dataclass(slots=True)
+class Digest:
+    """Uses are of this step alone, so a digest that is lost leaves a dip, and never a spike."""
+
+    name: Text = ""
+    failed: Count = 0  # With those that reached no pool.
+    pools: Annotated[dict[str, PoolStep], Field(max_length=MOST_POOLS)] = field(
+        default_factory=dict
+    )
+    backends: Uses = field(default_factory=dict)  # By URL.
+    tenants: Uses = field(default_factory=dict)
+    tenant_totals: Uses = field(default_factory=dict)  # Those left out have not changed.
+    down: Annotated[dict[str, Text], Field(max_length=MOST_DOWN)] = field(default_factory=dict)
+    scaling: Annotated[dict[str, Scaling], Field(max_length=MOST_POOLS)] = field(
+        default_factory=dict
+    )
+    news: Annotated[list[News], Field(max_length=MOST_NEWS)] = field(default_factory=list)
+    points_kept: Count = 0
+    wants_past_from: Text | None = None
+    past: Past | None = None
+
+
+_DIGEST = TypeAdapter(Digest)
+
+
+def pack(digest: Digest) -> object:
+    return _DIGEST.dump_python(digest, mode="json")
+
+
+def unpack(packed: object) -> Digest:
+    """Raises ValueError."""
+    digest = _DIGEST.validate_python(packed)
+    charts = digest.past.points.values() if digest.past else ()
+    if any(point.get("time") is None for chart in charts for point in chart):
+        raise ValueError("a point has no time")
+    return digest
+
+
+def as_text(words: str) -> str:
+    """Short enough, and with no lone surrogates."""
+    return words[:LONGEST_TEXT].encode(errors="replace").decode()

@@ -1,0 +1,168 @@
+"""The whole group's traffic and events. One process alone is a group of one.
+
+In each step, a replica makes its digest, sends it, hears the others', and then sums them up.
+"""
+
+import logging
+from collections import deque
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from itertools import islice
+from typing import TypeVar
+
+from gpulb.admin import digest as limits
+from gpulb.admin.digest import Digest, Past, Scaling, as_text, pack, unpack
+from gpulb.admin.events import Events
+from gpulb.admin.history import STEPS_A_MINUTE, History
+from gpulb.admin.meter import Meter
+from gpulb.admin.usage import Use, added_up
+from gpulb.core.scheduler import Scheduler
+from gpulb.fleet.replicas.roll import MOST_REPLICAS
+
+log = logging.getLogger(__name__)
+
+_SELF = ""
+_ALL_TOTALS_EVERY = STEPS_A_MINUTE // 2
+_CURRENT_FOR = 2  # Steps. One digest may be late.
+
+_T = TypeVar("_T")
+
+
+@dataclass(slots=True)
+class _Replica:
+    latest: Digest
+    silent_steps: int = 0
+    unsummed: deque[Digest] = field(default_factory=lambda: deque(maxlen=5))
+    tenant_totals: dict[str, Use] = field(default_factory=dict)
+
+
+class Overview:
+    def __init__(self, scheduler: Scheduler, meter: Meter) -> None:
+        self.history = History(scheduler)
+        self.events = Events()
+        self._scheduler = scheduler
+        self._meter = meter
+        self._replicas = {_SELF: _Replica(Digest())}
+        self._own_id: str | None = None
+        self._steps_to_all_totals = 0
+        self._seconds = 0.0
+        self._is_asked_for_past = self._has_past = self._has_warned = False
+
+    def measure(self, now: float) -> None:
+        self._seconds = now - self._meter.read_at
+        self._note(_SELF, self._meter.read(now, all_totals=not self._steps_to_all_totals))
+        self._steps_to_all_totals = (self._steps_to_all_totals - 1) % _ALL_TOTALS_EVERY
+
+    def tell(self, own_id: str, name: str, scaling: Mapping[str, Scaling]) -> object:
+        """What was last measured, for the others. Events wait here until it is called."""
+        own, self._own_id = self._replicas[_SELF].latest, own_id
+        digest = replace(
+            own,
+            name=name,
+            pools=_first(limits.MOST_POOLS, own.pools),
+            backends=_first(limits.MOST_ENTRIES, own.backends),
+            tenants=_first(limits.MOST_ENTRIES, own.tenants),
+            tenant_totals=_first(limits.MOST_ENTRIES, own.tenant_totals),
+            down=_first(limits.MOST_DOWN, own.down),
+            scaling=_first(limits.MOST_POOLS, scaling),
+            news=self.events.tell(),
+            points_kept=self._points_kept,
+            wants_past_from=self._elder(),
+            past=self._past(name) if self._is_asked_for_past else None,
+        )
+        self._is_asked_for_past = False
+        return pack(digest)
+
+    def hear(self, replica: str, packed: object) -> None:
+        try:
+            digest = unpack(packed)
+        except ValueError:
+            if not self._has_warned:
+                log.warning("leaving out a replica's figures, which this release cannot read")
+            self._has_warned = True
+            return
+        if replica not in self._replicas:
+            if len(self._replicas) >= MOST_REPLICAS:
+                return
+            self._steps_to_all_totals = 0
+        if digest.past and self._elder() == replica:
+            self._recall(digest.past)
+        digest.past = None
+        if self._own_id and digest.wants_past_from == self._own_id:
+            self._is_asked_for_past = True
+        self.events.hear(replica, digest.name, digest.news)
+        self._note(replica, digest)
+
+    def sum_up(self, unix_time: float) -> None:
+        sent = {key: list(it.unsummed) for key, it in self._replicas.items() if it.unsummed}
+        self.history.step(sent, self._seconds, unix_time)
+        for key, replica in list(self._replicas.items()):
+            replica.silent_steps = 0 if replica.unsummed else replica.silent_steps + 1
+            replica.unsummed.clear()
+            if replica.silent_steps >= STEPS_A_MINUTE:
+                del self._replicas[key]
+
+    def tenant_total(self, name: str) -> Use:
+        totals = (replica.tenant_totals for replica in self._replicas.values())
+        return added_up(each[name] for each in totals if name in each)
+
+    def longest_wait_elsewhere(self, pool: str) -> float:
+        waits = (it.pools[pool].longest_wait for it in self._others() if pool in it.pools)
+        return max(waits, default=0)
+
+    def scaling(self, pool: str) -> Scaling | None:
+        """If another replica drives it."""
+        return next((it.scaling[pool] for it in self._others() if pool in it.scaling), None)
+
+    def down_elsewhere(self) -> Iterator[tuple[str, str, str]]:
+        """A backend that was not down here at the time, a replica for which it was, and why."""
+        own = self._replicas[_SELF].latest
+        for other in self._others():
+            for backend, reason in other.down.items():
+                if backend not in own.down:
+                    yield backend, other.name, reason
+
+    @property
+    def _points_kept(self) -> int:
+        return max(map(len, self.history.points.values()), default=0)
+
+    def _others(self) -> list[Digest]:
+        return list(self._current().values())
+
+    def _current(self) -> dict[str, Digest]:
+        return {
+            key: it.latest
+            for key, it in self._replicas.items()
+            if key != _SELF and (it.unsummed or it.silent_steps < _CURRENT_FOR)
+        }
+
+    def _note(self, key: str, digest: Digest) -> None:
+        replica = self._replicas.setdefault(key, _Replica(digest))
+        replica.latest = digest
+        replica.unsummed.append(digest)
+        totals = replica.tenant_totals | digest.tenant_totals
+        replica.tenant_totals = {
+            n: it for n, it in totals.items() if self._scheduler.accounts.get(n)
+        }
+
+    def _elder(self) -> str | None:
+        """The replica whose charts go furthest back, if ours fall short of them."""
+        kept = {key: digest.points_kept for key, digest in self._current().items()}
+        if self._has_past or max(kept.values(), default=0) <= self._points_kept + 1:
+            return None
+        return max(sorted(kept), key=kept.__getitem__)
+
+    def _past(self, name: str) -> Past:
+        charts = _first(limits.MOST_POOLS_RECALLED, self.history.points)
+        events = [it._replace(words=as_text(it.words)) for it in self.events.latest(name)]
+        return Past({pool: list(points) for pool, points in charts.items()}, events)
+
+    def _recall(self, past: Past) -> None:
+        self._has_past = True
+        self.events.recall(past.events)
+        for pool, points in past.points.items():
+            self.history.recall(pool, points)
+
+
+def _first(most: int, entries: Mapping[str, _T]) -> dict[str, _T]:
+    return dict(islice(entries.items(), most))
