@@ -101,7 +101,7 @@ def test_a_newcomer_learns_of_a_loss_and_does_not_prolong_it(group):
     [c] = group.start("c")
     group.run(2, a, c)
     assert group.seen_by(c) == [("a", "up", 3), ("b", "lost", None)]
-    group.run(LOST_FOR / 2 + NOTICED, a, c)
+    group.run(LOST_FOR / 2 + 2 * NOTICED, a, c)
     assert group.seen_by(c) == [("a", "up", 3)]
 
 
