@@ -4,8 +4,10 @@ Releases run side by side in a rolling upgrade, so a field may be added, with a 
 none may change.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Annotated, NamedTuple
+from itertools import islice
+from typing import Annotated, NamedTuple, TypeVar
 
 from pydantic import Field, TypeAdapter
 
@@ -14,6 +16,7 @@ from gpulb.admin.usage import NO_USE, Use
 from gpulb.core.telemetry import Measure
 from gpulb.fleet.replicas.update import Count
 
+STEPS_A_MINUTE = 30
 MOST_POOLS = 200
 MOST_ENTRIES = 2000  # Of backends, or of tenants.
 MOST_DOWN = 50
@@ -23,6 +26,7 @@ MOST_POINTS = 450
 MOST_POOLS_RECALLED = 20
 LONGEST_TEXT = 500
 
+_T = TypeVar("_T")
 Text = Annotated[str, Field(max_length=LONGEST_TEXT)]
 Level = Annotated[str, Field(pattern=r"^[a-z]{1,12}$")]  # "good", or the name of a log level.
 Uses = Annotated[dict[str, Use], Field(max_length=MOST_ENTRIES)]
@@ -55,31 +59,51 @@ class News(NamedTuple):
 
 
 @dataclass(slots=True)
-class Past:
-    """For a replica that has just started."""
+class Traffic:
+    """Of one step alone, so a digest that is lost leaves a dip, and never a spike."""
 
-    points: Annotated[dict[str, Chart], Field(max_length=MOST_POOLS_RECALLED)]
-    events: Annotated[list[News], Field(max_length=MOST_EVENTS)]
-
-
-@dataclass(slots=True)
-class Digest:
-    """Uses are of this step alone, so a digest that is lost leaves a dip, and never a spike."""
-
-    name: Text = ""
     failed: Count = 0  # With those that reached no pool.
     pools: Annotated[dict[str, PoolStep], Field(max_length=MOST_POOLS)] = field(
         default_factory=dict
     )
     backends: Uses = field(default_factory=dict)  # By URL.
     tenants: Uses = field(default_factory=dict)
+
+    def bounded(self) -> "Traffic":
+        return Traffic(
+            self.failed,
+            first(MOST_POOLS, self.pools),
+            first(MOST_ENTRIES, self.backends),
+            first(MOST_ENTRIES, self.tenants),
+        )
+
+
+class PastStep(NamedTuple):
+    time: Measure
+    seconds: Measure
+    traffic: Traffic
+
+
+@dataclass(slots=True)
+class Past:
+    """For a replica that has just started."""
+
+    steps: Annotated[list[PastStep], Field(max_length=STEPS_A_MINUTE)]
+    points: Annotated[dict[str, Chart], Field(max_length=MOST_POOLS_RECALLED)]
+    events: Annotated[list[News], Field(max_length=MOST_EVENTS)]
+
+
+@dataclass(slots=True)
+class Digest:
+    name: Text = ""
+    traffic: Traffic = field(default_factory=Traffic)
     tenant_totals: Uses = field(default_factory=dict)  # Those left out have not changed.
     down: Annotated[dict[str, Text], Field(max_length=MOST_DOWN)] = field(default_factory=dict)
     scaling: Annotated[dict[str, Scaling], Field(max_length=MOST_POOLS)] = field(
         default_factory=dict
     )
     news: Annotated[list[News], Field(max_length=MOST_NEWS)] = field(default_factory=list)
-    points_kept: Count = 0
+    remembered: Count = 0  # Steps and points.
     wants_past_from: Text | None = None
     past: Past | None = None
 
@@ -91,8 +115,10 @@ def pack(digest: Digest) -> object:
     return _DIGEST.dump_python(digest, mode="json")
 
 
-def unpack(packed: object) -> Digest:
+def unpack(packed: object, *, with_past: bool) -> Digest:
     """Raises ValueError."""
+    if isinstance(packed, dict) and not with_past:  # It is large, and meant for another.
+        packed = packed | {"past": None}
     digest = _DIGEST.validate_python(packed)
     charts = digest.past.points.values() if digest.past else ()
     if any(point.get("time") is None for chart in charts for point in chart):
@@ -103,3 +129,7 @@ def unpack(packed: object) -> Digest:
 def as_text(words: str) -> str:
     """Short enough, and with no lone surrogates."""
     return words[:LONGEST_TEXT].encode(errors="replace").decode()
+
+
+def first(most: int, entries: Mapping[str, _T]) -> dict[str, _T]:
+    return dict(islice(entries.items(), most))

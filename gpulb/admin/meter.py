@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from gpulb.admin.digest import Digest, PoolStep, as_text
+from gpulb.admin.digest import Digest, PoolStep, Traffic, as_text
 from gpulb.admin.percentiles import bucket_of
 from gpulb.admin.recent import RecentRequests
 from gpulb.admin.usage import Readings, added_up
@@ -35,12 +35,10 @@ class Meter:
             pools[pool].queued = queued
         for pool, seconds in longest_waits(scheduler, now).items():
             pools[pool].longest_wait = round(seconds, 3)
-        totals = self._tenants.totals
+        failed, totals = sum(use.failed for use in backends.values()), self._tenants.totals
+        by_url = {backend.url: use for backend, use in backends.items() if backend}
         return Digest(
-            failed=sum(use.failed for use in backends.values()),
-            pools=pools,
-            backends={backend.url: use for backend, use in backends.items() if backend},
-            tenants=tenants,
+            traffic=Traffic(failed, dict(pools), by_url, tenants),
             tenant_totals=totals if all_totals else {name: totals[name] for name in tenants},
             down={
                 backend.name: as_text(backend.reason or "")

@@ -7,13 +7,24 @@ import logging
 from collections import deque
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from itertools import islice
-from typing import TypeVar
 
-from gpulb.admin import digest as limits
-from gpulb.admin.digest import Digest, Past, Scaling, as_text, pack, unpack
+from gpulb.admin.digest import (
+    MOST_DOWN,
+    MOST_ENTRIES,
+    MOST_POOLS,
+    MOST_POOLS_RECALLED,
+    STEPS_A_MINUTE,
+    Digest,
+    Past,
+    Scaling,
+    Traffic,
+    as_text,
+    first,
+    pack,
+    unpack,
+)
 from gpulb.admin.events import Events
-from gpulb.admin.history import STEPS_A_MINUTE, History
+from gpulb.admin.history import History
 from gpulb.admin.meter import Meter
 from gpulb.admin.usage import Use, added_up
 from gpulb.core.scheduler import Scheduler
@@ -23,16 +34,15 @@ log = logging.getLogger(__name__)
 
 _SELF = ""
 _ALL_TOTALS_EVERY = STEPS_A_MINUTE // 2
+_SLACK = 2  # A step and a point, since another may be one step ahead.
 _CURRENT_FOR = 2  # Steps. One digest may be late.
-
-_T = TypeVar("_T")
 
 
 @dataclass(slots=True)
 class _Replica:
     latest: Digest
     silent_steps: int = 0
-    unsummed: deque[Digest] = field(default_factory=lambda: deque(maxlen=5))
+    unsummed: deque[Traffic] = field(default_factory=lambda: deque(maxlen=5))
     tenant_totals: dict[str, Use] = field(default_factory=dict)
 
 
@@ -44,6 +54,7 @@ class Overview:
         self._meter = meter
         self._replicas = {_SELF: _Replica(Digest())}
         self._own_id: str | None = None
+        self._asked: str | None = None  # For its past.
         self._steps_to_all_totals = 0
         self._seconds = 0.0
         self._is_asked_for_past = self._has_past = self._has_warned = False
@@ -55,19 +66,17 @@ class Overview:
 
     def tell(self, own_id: str, name: str, scaling: Mapping[str, Scaling]) -> object:
         """What was last measured, for the others. Events wait here until it is called."""
-        own, self._own_id = self._replicas[_SELF].latest, own_id
+        own, self._own_id, self._asked = self._replicas[_SELF].latest, own_id, self._elder()
         digest = replace(
             own,
             name=name,
-            pools=_first(limits.MOST_POOLS, own.pools),
-            backends=_first(limits.MOST_ENTRIES, own.backends),
-            tenants=_first(limits.MOST_ENTRIES, own.tenants),
-            tenant_totals=_first(limits.MOST_ENTRIES, own.tenant_totals),
-            down=_first(limits.MOST_DOWN, own.down),
-            scaling=_first(limits.MOST_POOLS, scaling),
+            traffic=own.traffic.bounded(),
+            tenant_totals=first(MOST_ENTRIES, own.tenant_totals),
+            down=first(MOST_DOWN, own.down),
+            scaling=first(MOST_POOLS, scaling),
             news=self.events.tell(),
-            points_kept=self._points_kept,
-            wants_past_from=self._elder(),
+            remembered=self.history.remembered,
+            wants_past_from=self._asked,
             past=self._past(name) if self._is_asked_for_past else None,
         )
         self._is_asked_for_past = False
@@ -75,7 +84,7 @@ class Overview:
 
     def hear(self, replica: str, packed: object) -> None:
         try:
-            digest = unpack(packed)
+            digest = unpack(packed, with_past=replica == self._asked)
         except ValueError:
             if not self._has_warned:
                 log.warning("leaving out a replica's figures, which this release cannot read")
@@ -85,9 +94,9 @@ class Overview:
             if len(self._replicas) >= MOST_REPLICAS:
                 return
             self._steps_to_all_totals = 0
-        if digest.past and self._elder() == replica:
+        if digest.past:
             self._recall(digest.past)
-        digest.past = None
+            digest.past = None
         if self._own_id and digest.wants_past_from == self._own_id:
             self._is_asked_for_past = True
         self.events.hear(replica, digest.name, digest.news)
@@ -107,8 +116,8 @@ class Overview:
         return added_up(each[name] for each in totals if name in each)
 
     def longest_wait_elsewhere(self, pool: str) -> float:
-        waits = (it.pools[pool].longest_wait for it in self._others() if pool in it.pools)
-        return max(waits, default=0)
+        pools = (other.traffic.pools for other in self._others())
+        return max((each[pool].longest_wait for each in pools if pool in each), default=0)
 
     def scaling(self, pool: str) -> Scaling | None:
         """If another replica drives it."""
@@ -121,10 +130,6 @@ class Overview:
             for backend, reason in other.down.items():
                 if backend not in own.down:
                     yield backend, other.name, reason
-
-    @property
-    def _points_kept(self) -> int:
-        return max(map(len, self.history.points.values()), default=0)
 
     def _others(self) -> list[Digest]:
         return list(self._current().values())
@@ -139,30 +144,27 @@ class Overview:
     def _note(self, key: str, digest: Digest) -> None:
         replica = self._replicas.setdefault(key, _Replica(digest))
         replica.latest = digest
-        replica.unsummed.append(digest)
+        replica.unsummed.append(digest.traffic)
         totals = replica.tenant_totals | digest.tenant_totals
         replica.tenant_totals = {
             n: it for n, it in totals.items() if self._scheduler.accounts.get(n)
         }
 
     def _elder(self) -> str | None:
-        """The replica whose charts go furthest back, if ours fall short of them."""
-        kept = {key: digest.points_kept for key, digest in self._current().items()}
-        if self._has_past or max(kept.values(), default=0) <= self._points_kept + 1:
+        """The replica that remembers most, if we fall short of it."""
+        kept = {key: digest.remembered for key, digest in self._current().items()}
+        if self._has_past or max(kept.values(), default=0) <= self.history.remembered + _SLACK:
             return None
         return max(sorted(kept), key=kept.__getitem__)
 
     def _past(self, name: str) -> Past:
-        charts = _first(limits.MOST_POOLS_RECALLED, self.history.points)
+        charts = first(MOST_POOLS_RECALLED, self.history.points)
         events = [it._replace(words=as_text(it.words)) for it in self.events.latest(name)]
-        return Past({pool: list(points) for pool, points in charts.items()}, events)
+        return Past(self.history.steps, {pool: list(it) for pool, it in charts.items()}, events)
 
     def _recall(self, past: Past) -> None:
-        self._has_past = True
+        self._has_past, self._asked = True, None
         self.events.recall(past.events)
+        self.history.recall_steps(past.steps)
         for pool, points in past.points.items():
             self.history.recall(pool, points)
-
-
-def _first(most: int, entries: Mapping[str, _T]) -> dict[str, _T]:
-    return dict(islice(entries.items(), most))

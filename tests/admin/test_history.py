@@ -1,7 +1,7 @@
 import pytest
 
-from gpulb.admin.digest import MOST_POINTS
-from gpulb.admin.history import STEP, STEPS_A_MINUTE, hourly_costs
+from gpulb.admin.digest import MOST_POINTS, STEPS_A_MINUTE
+from gpulb.admin.history import STEP, hourly_costs
 from gpulb.admin.meter import MOST_SAMPLED
 from gpulb.admin.recent import MOST_REQUESTS, is_failure
 from gpulb.core.health import ProbeFailure

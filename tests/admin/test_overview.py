@@ -3,8 +3,8 @@
 import orjson
 import pytest
 
-from gpulb.admin.digest import MOST_ENTRIES, Scaling
-from gpulb.admin.history import STEP, STEPS_A_MINUTE
+from gpulb.admin.digest import MOST_ENTRIES, STEPS_A_MINUTE, Scaling
+from gpulb.admin.history import STEP
 from gpulb.admin.meter import MOST_SAMPLED
 from gpulb.core.health import ProbeFailure
 from gpulb.core.request import Request, Usage
@@ -79,14 +79,26 @@ def test_a_replica_that_dies_and_starts_again_makes_no_spike_and_gets_the_past()
     again.now = x.now
     for _ in range(8):
         step(x, again, each=10)
+        assert max(rates(again)) <= 10
     assert (min(rates(x)), max(rates(x)), rates(x)[-1]) == (7, 10, 10)
-    assert max(rates(again)) == 10 and rates(again)[:15] == rates(x)[:15]
+    assert again.history.points == x.history.points
+    assert again.history.of_pool("default") == x.history.of_pool("default")
     assert texts(again) == texts(x) != []
     assert again.overview.tenant_total("t").requests == 10 * (21 + 8)
 
     for _ in range(STEPS_A_MINUTE):
         step(x, again)
     assert x.overview.tenant_total("t") == again.overview.tenant_total("t")
+
+
+def test_a_newcomer_to_several_gets_the_past_whichever_speaks_first():
+    y, x = start(*"yx")
+    for _ in range(10):
+        step(y, x, each=1)
+    [z] = start("z", now=x.now)
+    for _ in range(4):
+        step(y, x, z, each=1)
+    assert z.history.points == x.history.points
 
 
 def test_digests_that_come_late_or_in_a_heap_make_no_spike():
@@ -147,17 +159,19 @@ def test_what_all_saw_is_one_event_and_what_some_saw_names_them():
     "digest",
     [
         "words",
-        {"failed": -1},
-        {"backends": {"http://a:8000": [10**30, 0, 0, 0, 0]}},
-        {"backends": {str(number): [1] for number in range(MOST_ENTRIES + 1)}},
-        {"pools": {"default": {"first_tokens": {"99999": 1}}}},
-        {"pools": {"default": {"longest_wait": "nan"}}},
+        {"traffic": {"failed": -1}},
+        {"traffic": {"backends": {"http://a:8000": [10**30, 0, 0, 0, 0]}}},
+        {"traffic": {"backends": {str(number): [1] for number in range(MOST_ENTRIES + 1)}}},
+        {"traffic": {"pools": {"default": {"first_tokens": {"99999": 1}}}}},
+        {"traffic": {"pools": {"default": {"longest_wait": "nan"}}}},
         {"news": [[1, "a b", "words", []]]},
-        {"past": {"points": {"default": [{"queued": 1}]}, "events": []}},
+        {"past": {"steps": [], "points": {"default": [{"queued": 1}]}, "events": []}},
     ],
 )
 def test_a_bad_digest_is_left_out(digest, caplog):
     [x] = start("x")
+    x.overview.hear("y", {"remembered": 100})
+    x.measure()
     for _ in range(2):
         x.overview.hear("y", digest)
     x.step()
@@ -168,7 +182,7 @@ def test_a_later_releases_digest_is_read():
     x, y = start(*"xy")
     y.serve("a")
     digest = y.measure() | {"new": 1}
-    digest["pools"]["default"]["new"] = 1
+    digest["traffic"]["pools"]["default"]["new"] = 1
     x.overview.hear("y", digest)
     x.step()
     assert rates(x) == [1 / STEP]

@@ -1,10 +1,10 @@
 // The gpulb processes that balance as one.
 
 import { h } from "./dom.js";
-import { whole } from "./format.js";
+import { UNKNOWN, whole } from "./format.js";
 import { dotted, table } from "./parts.js";
 
-const TONES = { up: "good", stopping: "warning", lost: "error" };
+const TONES = { up: "ready", stopping: "draining", lost: "down" };
 const REMARKS = {
   stopping: "finishing its requests",
   lost: "dead, or cut off from Redis",
@@ -30,8 +30,7 @@ const COLUMNS = [
   {
     title: "Duties",
     class: "double",
-    cell: (it) =>
-      dotted(it.autoscales && "autoscaling", it.owns_jobs && "jobs") || h("span.faint", "none"),
+    cell: (it) => dotted(it.autoscales && "autoscaling", it.owns_jobs && "jobs") || UNKNOWN,
   },
 ];
 
@@ -43,10 +42,7 @@ export function replicaCard({ status: { replicas } }) {
   return h(
     "section.card",
     h("header", h("h2", "Replicas"), h("span.faint.push", scope)),
-    h(
-      "div.scroll",
-      table(COLUMNS, replicas.members, () => undefined), // Two can have one name.
-    ),
+    table(COLUMNS, replicas.members, () => undefined), // No key, since two can have one name.
   );
 }
 
