@@ -4,7 +4,7 @@ import asyncio
 import importlib
 import logging
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import astuple
 from time import monotonic
 
@@ -42,18 +42,21 @@ class Autoscale(Feature):
         site: Site,
         instance_id: Callable[[Backend], str | None],
         is_actor: Callable[[], bool],
-        is_upgrading: Callable[[], bool],
+        may_remove: Callable[[], bool],
     ) -> None:
         super().__init__(site.scheduler)
         self._recorders = site.recorders
         self._instance_id = instance_id
         self._is_actor = is_actor
-        self._is_upgrading = is_upgrading
+        self._may_remove = may_remove
         self._autoscaler = Autoscaler(self.scheduler, monotonic())
         self._drivers: dict[str, Driver] = {}
         self._is_wanted = asyncio.Event()
         self._is_retired = False
         self._acts_from = 0.0
+
+    def sizes(self) -> Mapping[str, Size]:
+        return self._autoscaler.sizes()
 
     def check(self, config: Config) -> None:
         check_autoscale(config)
@@ -121,8 +124,8 @@ class Autoscale(Feature):
         if self._is_retired or now < self._acts_from or not self._is_actor():
             self._autoscaler.stand_by()
             return
-        # A backend that is empty for us may hold requests that our predecessor is finishing.
-        for order in self._autoscaler.orders(now, may_remove=not self._is_upgrading()):
+        # A backend that is empty for us may hold requests of a predecessor or a lost replica.
+        for order in self._autoscaler.orders(now, may_remove=self._may_remove()):
             self._drivers[order.pool].submit(order)
         for driver in self._drivers.values():
             driver.survey()

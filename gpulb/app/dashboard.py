@@ -41,8 +41,8 @@ class Dashboard(Feature):
         self,
         site: Site,
         traffic: TrafficCollector,
-        replicas: Replicas | None = None,
-        sizes: Callable[[], Mapping[str, Size]] = dict,
+        replicas: Replicas,
+        sizes: Callable[[], Mapping[str, Size]],
     ) -> None:
         super().__init__(site.scheduler)
         self._replicas = replicas
@@ -51,8 +51,7 @@ class Dashboard(Feature):
         meter = Meter(self.scheduler, traffic, self._recent, time.monotonic())
         self._overview = Overview(self.scheduler, meter)
         self._history, self._events = self._overview.history, self._overview.events
-        if replicas:
-            replicas.hear_digest = self._overview.hear
+        replicas.hear_digest = self._overview.hear
         self.scheduler.fleet.watchers.append(self._events)
         site.recorders.append(self._recent.record)
 
@@ -64,8 +63,8 @@ class Dashboard(Feature):
         logger.addHandler(self._events)
         try:
             while True:
-                if self._replicas and self.scheduler.config.replicas:
-                    await self._step_with(self._replicas)
+                if self.scheduler.config.replicas:
+                    await self._step_together()
                 else:
                     await self._step_alone()
         finally:
@@ -141,10 +140,10 @@ class Dashboard(Feature):
         self._overview.measure(time.monotonic())
         self._overview.sum_up(time.time())
 
-    async def _step_with(self, replicas: Replicas) -> None:
+    async def _step_together(self) -> None:
         """All measure at the same moments by their clocks, and so sum up the same digests."""
         await asyncio.sleep(STEP - time.time() % STEP)
-        overview, measured_at = self._overview, time.time()
+        overview, replicas, measured_at = self._overview, self._replicas, time.time()
         overview.measure(time.monotonic())
         overview.events.count_replicas(replicas.size)
         if own_id := replicas.own_id:
@@ -156,7 +155,7 @@ class Dashboard(Feature):
         return {
             pool: Scaling(size.desired, size.current, size.error and as_text(size.error))
             for pool, size in self._sizes().items()
-            if size.limits and self._replicas and self._replicas.is_actor()
+            if size.limits and self._replicas.is_actor()
         }
 
     def _describe_pool(self, pool: Json, wait: float) -> None:
@@ -169,7 +168,7 @@ class Dashboard(Feature):
             pool["autoscale"].update(current=scaling.current, error=scaling.error)
 
     def _latest_events(self) -> list[Json]:
-        events = self._overview.events.latest(self._replicas.own_name if self._replicas else "")
+        events = self._overview.events.latest(self._replicas.own_name)
         return [{"time": it.time, "level": it.level, "text": it.words} for it in events]
 
     def _points(self, since: float = 0) -> Json:

@@ -23,13 +23,20 @@ def build_features(
     agents = Agents(site.scheduler, is_upgrading)
     jobs = Jobs(gateway)
     replicas = Replicas(gateway, agents, jobs)
+    autoscale = Autoscale(
+        site,
+        agents.instance_id,
+        replicas.is_actor,
+        may_remove=lambda: replicas.may_remove() and not is_upgrading(),
+    )
     features = [
         agents,
         Discovery(site.scheduler),
         Memory(site),
-        Autoscale(site, agents.instance_id, replicas.is_actor, is_upgrading),
+        autoscale,
         jobs,
         replicas,
-        Dashboard(site, traffic),  # Last, since it sums up what the others add to the status.
+        # Last, since it sums up what the others add to the status.
+        Dashboard(site, traffic, replicas, autoscale.sizes),
     ]
     return features, agents.intake.port.new_connection
