@@ -20,6 +20,7 @@ STEPS_A_MINUTE = 30
 MOST_POOLS = 200
 MOST_ENTRIES = 2000  # Of backends, or of tenants.
 MOST_DOWN = 50
+MOST_GONE = 32
 MOST_NEWS = 50
 MOST_EVENTS = 200
 MOST_POINTS = 450
@@ -91,6 +92,8 @@ class Past:
     steps: Annotated[list[PastStep], Field(max_length=STEPS_A_MINUTE)]
     points: Annotated[dict[str, Chart], Field(max_length=MOST_POOLS_RECALLED)]
     events: Annotated[list[News], Field(max_length=MOST_EVENTS)]
+    # Replicas that have just gone: for how many steps, and their tenants' totals.
+    gone: Annotated[dict[Text, tuple[Count, Uses]], Field(max_length=MOST_GONE)]
 
 
 @dataclass(slots=True)

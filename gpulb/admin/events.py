@@ -48,6 +48,7 @@ class Events(FleetWatcher, logging.Handler):
         logging.Handler.__init__(self, logging.INFO)
         self._events: deque[_Event] = deque(maxlen=MOST_EVENTS)  # The last to be added is first.
         self._untold: deque[News] = deque(maxlen=MOST_ENTRIES)
+        self._replicas = 1
         self._started_at = self._known_from = time.time()
 
     def latest(self, own_name: str) -> list[News]:
@@ -63,10 +64,10 @@ class Events(FleetWatcher, logging.Handler):
 
     def count_replicas(self, replicas: int) -> None:
         """Called at every step."""
-        since = time.time() - BURST_SECONDS
+        since, self._replicas = time.time() - BURST_SECONDS, replicas
         for event in self._events.copy():
             if event.time > since:
-                event.replicas = max(event.replicas, replicas)
+                event.replicas = replicas
 
     def tell(self) -> list[News]:
         """What this replica has seen since it last told."""
@@ -118,7 +119,7 @@ class Events(FleetWatcher, logging.Handler):
             same = (it for it in alike if backend in it.seen and replica not in it.seen[backend])
             event = next(same, None) or self._burst_for(news, backend)
             if event is None:
-                self._events.appendleft(event := _Event(*news[:3]))
+                self._events.appendleft(event := _Event(*news[:3], replicas=self._replicas))
             event.time = min(event.time, news.time)
             event.seen.setdefault(backend, {})[replica] = name
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field, replace
 from gpulb.admin.digest import (
     MOST_DOWN,
     MOST_ENTRIES,
+    MOST_GONE,
     MOST_POOLS,
     MOST_POOLS_RECALLED,
     STEPS_A_MINUTE,
@@ -160,7 +161,13 @@ class Overview:
     def _past(self, name: str) -> Past:
         charts = first(MOST_POOLS_RECALLED, self.history.points)
         events = [it._replace(words=as_text(it.words)) for it in self.events.latest(name)]
-        return Past(self.history.steps, {pool: list(it) for pool, it in charts.items()}, events)
+        points = {pool: list(chart) for pool, chart in charts.items()}
+        gone = {
+            key: (it.silent_steps, first(MOST_ENTRIES, it.tenant_totals))
+            for key, it in self._replicas.items()
+            if it.silent_steps
+        }
+        return Past(self.history.steps, points, events, first(MOST_GONE, gone))
 
     def _recall(self, past: Past) -> None:
         self._has_past, self._asked = True, None
@@ -168,3 +175,6 @@ class Overview:
         self.history.recall_steps(past.steps)
         for pool, points in past.points.items():
             self.history.recall(pool, points)
+        for key, (steps, totals) in past.gone.items():
+            if key != self._own_id:
+                self._replicas.setdefault(key, _Replica(Digest(), steps, tenant_totals=totals))

@@ -84,11 +84,11 @@ def test_a_replica_that_dies_and_starts_again_makes_no_spike_and_gets_the_past()
     assert again.history.points == x.history.points
     assert again.history.of_pool("default") == x.history.of_pool("default")
     assert texts(again) == texts(x) != []
-    assert again.overview.tenant_total("t").requests == 10 * (21 + 8)
+    assert again.overview.tenant_total("t").requests == 10 * (21 + 10 + 8)
 
     for _ in range(STEPS_A_MINUTE):
         step(x, again)
-    assert x.overview.tenant_total("t") == again.overview.tenant_total("t")
+    assert {rig.overview.tenant_total("t").requests for rig in (x, again)} == {10 * (21 + 8)}
 
 
 def test_a_newcomer_to_several_gets_the_past_whichever_speaks_first():
@@ -165,7 +165,7 @@ def test_what_all_saw_is_one_event_and_what_some_saw_names_them():
         {"traffic": {"pools": {"default": {"first_tokens": {"99999": 1}}}}},
         {"traffic": {"pools": {"default": {"longest_wait": "nan"}}}},
         {"news": [[1, "a b", "words", []]]},
-        {"past": {"steps": [], "points": {"default": [{"queued": 1}]}, "events": []}},
+        {"past": {"steps": [], "points": {"default": [{"queued": 1}]}, "events": [], "gone": {}}},
     ],
 )
 def test_a_bad_digest_is_left_out(digest, caplog):
