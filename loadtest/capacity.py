@@ -141,20 +141,28 @@ def chart(results: Mapping[str, Capacities]) -> str:
     )
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m loadtest.capacity", description=__doc__)
+def trace_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--mooncake", type=Path, required=True, metavar="FILE", help="its first 3,000 are used")
     add("--azure", type=Path, metavar="FILE", help="also run other workloads; 6,000 are used")
-    add("--engines", action="store_true", help="also run other engines, and poorer metrics")
-    add("--chart", type=Path, metavar="FILE", help="draw the first table, as SVG")
     add("--only", nargs="+", metavar="ROW", help="run just the rows with these names")
-    args = parser.parse_args()
+
+
+def read_traces(args: argparse.Namespace) -> tuple[Trace, Trace | None]:
     try:
-        mooncake = read_trace(args.mooncake, 3000)
-        azure = args.azure and read_trace(args.azure, 6000)
+        return read_trace(args.mooncake, 3000), args.azure and read_trace(args.azure, 6000)
     except TraceError as error:
         sys.exit(f"loadtest: {error}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m loadtest.capacity", description=__doc__)
+    trace_options(parser)
+    add = parser.add_argument
+    add("--engines", action="store_true", help="also run other engines, and poorer metrics")
+    add("--chart", type=Path, metavar="FILE", help="draw the first table, as SVG")
+    args = parser.parse_args()
+    mooncake, azure = read_traces(args)
     results = _measure_all(headline_cases(mooncake), args.only)
     if len(results) == len(FLEETS):
         print(headline(results), end="\n\n", flush=True)

@@ -24,7 +24,7 @@ IN_FLIGHT_PER_BACKEND = 4
 _BLOCK_TOKENS = 64
 
 
-class _Owner:
+class IdleOwner:
     def assigned(self, attempt: Attempt) -> None:
         """There is nothing to send."""
 
@@ -35,7 +35,7 @@ class _Owner:
         """No backend is ever lost."""
 
 
-def _request(rng: random.Random, size: int, conversations: int) -> Request:
+def sample_request(rng: random.Random, size: int, conversations: int) -> Request:
     """A quarter is one system prompt, half is one of the conversations, and a quarter is new."""
     blocks = max(size // BYTES_PER_TOKEN // _BLOCK_TOKENS, 4)
     parts = (0, *[1 + rng.randrange(conversations)] * 2, rng.getrandbits(60))
@@ -67,7 +67,7 @@ def _time_hooks(policy: Policy) -> dict[str, list[int]]:
 
 def measure(name: str, backends: int, size: int, per_second: float) -> list[float]:
     """The median microseconds of each hook, once the policy has warmed up."""
-    rng, policy, owner = random.Random(0), create_policy(name, random.Random(0)), _Owner()
+    rng, policy, owner = random.Random(0), create_policy(name, random.Random(0)), IdleOwner()
     samples = _time_hooks(policy)
     fleet = tuple(BackendConfig(url=f"http://gpu-{number}") for number in range(backends))
     scheduler = Scheduler(Config(policy=name, backends=fleet), {name: policy}, 0.0)
@@ -76,7 +76,7 @@ def measure(name: str, backends: int, size: int, per_second: float) -> list[floa
     running: deque[Ticket] = deque()
     interval = 1 / (per_second * backends)
     for number in range(REQUESTS):
-        now, ticket = number * interval, Ticket(_request(rng, size, 10 * backends), owner)
+        now, ticket = number * interval, Ticket(sample_request(rng, size, 10 * backends), owner)
         scheduler.submit(ticket, now)
         assert ticket.attempt is not None
         scheduler.first_token(ticket.attempt, now + interval / 2)

@@ -10,6 +10,7 @@ import os
 import random
 import secrets
 from collections import Counter
+from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -41,7 +42,7 @@ _WORD_FOR_BYTE = [WORDS[byte % len(WORDS)].decode() for byte in range(256)]
 @dataclass
 class Target:
     name: str
-    chat: Chat
+    chats: Sequence[Chat]  # One for each of its replicas.
     model: str
     replies: list[Reply] = field(default_factory=list)
     failures: Counter[str] = field(default_factory=Counter)
@@ -49,7 +50,8 @@ class Target:
     async def send(self, arrival: Arrival, prompt: str, due: float) -> None:
         reply = Reply(arrival, arrived_at=0.0)
         try:
-            answer = await self.chat.ask(self.model, prompt, arrival.output_tokens, due)
+            chat = random.choice(self.chats)
+            answer = await chat.ask(self.model, prompt, arrival.output_tokens, due)
         except AnswerError as error:
             self.failures[str(error)] += 1
         else:
@@ -86,6 +88,15 @@ async def replay(trace: Trace, rate: float, targets: list[Target]) -> float:
     return worst_lag
 
 
+def report(targets: list[Target], worst_lag: float) -> None:
+    header = ["", "missed SLO", "first token, mean s", "p99 s", "total, mean s", "p99 s"]
+    print(command.markdown_table([*header, "cached", "failed"], [_row(t) for t in targets]))
+    print(f"\nNo request left more than {worst_lag * 1e3:.0f} ms late; lateness counts as waiting.")
+    for target in targets:
+        for cause, count in target.failures.most_common():
+            print(f"{target.name}: {count} failed with {cause}.")
+
+
 def _row(target: Target) -> list[str]:
     def seconds(spread: Spread | None) -> list[str]:
         return [f"{spread.mean:.2f}", f"{spread.p99:.1f}"] if spread else ["-", "-"]
@@ -101,7 +112,7 @@ def _row(target: Target) -> list[str]:
     ]
 
 
-def _read(path: Path | None, requests: int) -> Trace:
+def read_streams(path: Path | None, requests: int) -> Trace:
     try:
         trace = read_trace(path, requests) if path else generate("chat", requests, seed=0)
     except TraceError as error:
@@ -120,7 +131,7 @@ async def _start_balancers(args: argparse.Namespace, stack: AsyncExitStack) -> d
 
 
 async def _measure(args: argparse.Namespace) -> None:
-    trace = _read(args.trace, args.requests)
+    trace = read_streams(args.trace, args.requests)
     use_all_descriptors()
     async with AsyncExitStack() as stack:
         urls = {args.url: args.url} if args.url else await _start_balancers(args, stack)
@@ -129,15 +140,10 @@ async def _measure(args: argparse.Namespace) -> None:
         for name, url in urls.items():
             chat = await stack.enter_async_context(Chat(url, api_key=api_key))
             model = (args.model or await chat.first_model()) if args.url else MODEL
-            targets.append(Target(name, chat, model))
+            targets.append(Target(name, [chat], model))
         progress(f"{len(trace):,} requests over {math.ceil(trace[-1].time / args.rate)} s")
         worst_lag = await replay(trace, args.rate, targets)
-    header = ["", "missed SLO", "first token, mean s", "p99 s", "total, mean s", "p99 s"]
-    print(command.markdown_table([*header, "cached", "failed"], [_row(t) for t in targets]))
-    print(f"\nNo request left more than {worst_lag * 1e3:.0f} ms late; lateness counts as waiting.")
-    for target in targets:
-        for cause, count in target.failures.most_common():
-            print(f"{target.name}: {count} failed with {cause}.")
+    report(targets, worst_lag)
     if not args.url:
         print(f"The engines are modelled. {command.machine()}.")
 

@@ -21,9 +21,13 @@ def copes(
     simulation = Simulation(trace, scenario, policy, rate)
     if watch:
         watch(simulation)
-    allowed = math.floor(len(trace) * (1 - scenario.slo.attainment) + 1e-9)
+    allowed = allowed_misses(trace, scenario)
     simulation.run(most_misses=allowed)
     return simulation.missed <= allowed
+
+
+def allowed_misses(trace: Trace, scenario: Scenario) -> int:
+    return math.floor(len(trace) * (1 - scenario.slo.attainment) + 1e-9)
 
 
 def capacity(
@@ -33,15 +37,21 @@ def capacity(
 
     0 if none does. Infinite if the trace is too short to overload the fleet.
     """
+    return highest_rate(lambda rate: copes(trace, scenario, policy, rate, watch), guess)
+
+
+def highest_rate(
+    passes: Callable[[float], bool], guess: float, lowest: float = LOWEST_RATE
+) -> float:
     good, bad, rate, stride = 0.0, math.inf, guess, 1.25
     while bad > good * PRECISION:
-        if copes(trace, scenario, policy, rate, watch):
+        if passes(rate):
             good = rate
         else:
             bad = rate
         if good >= HIGHEST_RATE:
             return math.inf
-        if bad <= LOWEST_RATE:
+        if bad <= lowest:
             return 0.0
         if good and bad < math.inf:
             rate = math.sqrt(good * bad)

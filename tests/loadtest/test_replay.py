@@ -22,7 +22,7 @@ async def test_requests_leave_on_time_though_none_is_answered():
     trace = [Arrival(time, 100, 5) for time in range(10)]
     async with EngineServer(EngineSpec(speed=50)) as engine, Chat(engine.url) as chat:
         engine.hang()
-        served, refused = Target("served", chat, MODEL), Target("refused", chat, "unknown")
+        served, refused = Target("served", [chat], MODEL), Target("refused", [chat], "unknown")
         replaying = asyncio.create_task(replay(trace, 100, [served, refused]))
         while engine.in_flight < len(trace):
             await asyncio.sleep(0.01)

@@ -2,7 +2,7 @@
 
 import math
 
-_MOMENT = 0.1  # About how long it takes for one replica to hear of another's prompt.
+_MOMENT = 0.12  # Long enough for one replica to hear of another's prompt.
 _LEARNING_RATE = 0.15
 WORTH_A_TURN = 0.2  # Seconds. Not every such prompt is on the same backend, and ahead.
 

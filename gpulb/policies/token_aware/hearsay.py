@@ -7,10 +7,11 @@ from gpulb.policies.token_aware.cache import Cache
 from gpulb.policies.token_aware.prefixes import PrefixIndex
 
 MOST_LANDMARKS = 65_536  # In each of two generations.
+_TELLING_SHARE = 0.1  # That a smaller part of a prompt is still in use is not worth telling.
 
 
-def landmarks_of(hashes: Sequence[int], known: int) -> list[int]:
-    """The few blocks that stand for a prompt, of which its backend had `known` already.
+def landmarks_of(hashes: Sequence[int], known: int, known_share: float) -> list[int]:
+    """The few blocks that stand for a prompt, of which its backend had the first `known`.
 
     Later prompts mostly part from it at its end, or where it parted from earlier ones. So they
     are the last block, those 1, 2, 4 and so on before it, and the last known one.
@@ -19,7 +20,7 @@ def landmarks_of(hashes: Sequence[int], known: int) -> list[int]:
     while back < len(hashes) - known:
         landmarks.append(hashes[~back])
         back = 2 * back or 1
-    if known:
+    if known_share >= _TELLING_SHARE:
         landmarks.append(hashes[known - 1])
     return landmarks
 

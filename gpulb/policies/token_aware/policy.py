@@ -146,7 +146,8 @@ class TokenAware(SharingPolicy):
 
     def sent(self, attempt: Attempt) -> Sent:
         request, (flight, visit) = attempt.request, self._running[attempt]
-        landmarks = landmarks_of(request.prefix_hashes, visit.blocks if visit else 0)
+        known = (visit.blocks, visit.share) if visit else (0, 0.0)
+        landmarks = landmarks_of(request.prefix_hashes, *known)
         prompt = flight.prompt
         return int(prompt.work), int(flight.written), prompt.is_told, landmarks, request.cache_key
 

@@ -83,6 +83,15 @@ def test_other_replicas_work_counts():
     assert rig.pool.desired == 2
 
 
+def test_other_replicas_jobs_are_not_live_work():
+    rig = Rig(0, min=0)
+    backend = rig.add(max_concurrency=4)
+    rig.fleet.replicas_reported(backend, 4, 0)
+    rig.scheduler.background.at_replicas = {backend.url: 4}
+    rig.run(MINUTE)
+    assert rig.pool.desired <= 1
+
+
 def test_a_new_actor_finishes_a_scale_down_once_no_replica_has_requests_there():
     rig = Rig(2, max=1, config={"replicas": {"redis": "redis://127.0.0.1"}})
     rig.is_actor, leaving = False, rig.backends[0]

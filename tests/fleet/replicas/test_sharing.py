@@ -1,85 +1,12 @@
-"""Real schedulers that trade encoded updates, in virtual time."""
-
-import random
+"""What replicas learn from each other."""
 
 import pytest
 
-from gpulb.core.config import Config
-from gpulb.core.request import Request
-from gpulb.core.scheduler import Scheduler
 from gpulb.core.telemetry import EngineLoad
-from gpulb.core.ticket import Outcome, Ticket
-from gpulb.fleet.intake_nodes import Nodes
 from gpulb.fleet.replicas.lease import TRUSTED_FOR, Lease
-from gpulb.fleet.replicas.sharing import Sharing
-from gpulb.fleet.replicas.update import INTERVAL, LIFETIME, WHOLE_INTERVAL, decode, encode
-from gpulb.policies.registry import create_policy
+from gpulb.fleet.replicas.update import INTERVAL, LIFETIME, WHOLE_INTERVAL, decode
 from gpulb.wire.report import Drain, Registration, Report
-
-URLS = [f"http://gpu-{number}" for number in range(4)]
-
-
-class Client:
-    refusal = None
-
-    def assigned(self, attempt):
-        pass
-
-    def refused(self, refusal):
-        self.refusal = refusal
-
-
-class Replica:
-    def __init__(self, group, settings):
-        config = Config.model_validate({"backends": URLS} | settings)
-        number, self.group = len(group.members), group
-        policy = create_policy(config.policy, random.Random(number))
-        self.scheduler = Scheduler(config, {config.policy: policy}, group.now)
-        self.fleet, self.at = self.scheduler.fleet, self.scheduler.backends.at
-        self.nodes = Nodes(self.scheduler, lambda url: url)
-        self.sharing = Sharing(str(number), self.scheduler, self.nodes)
-        self.is_connected, self.unread = True, []
-        for backend in self.scheduler.backends:
-            self.fleet.probe_passed(backend, group.now)
-
-    def submit(self, **fields):
-        ticket = Ticket(Request(**fields), Client())
-        self.scheduler.submit(ticket, self.group.now)
-        return ticket
-
-    def finish(self, ticket):
-        self.scheduler.release(ticket, Outcome.OK, self.group.now)
-
-    def exchange(self, now):
-        self.scheduler.tick(now)
-        message = encode(self.sharing.tell(now))
-        for other in self.group.members:
-            if self.is_connected and other.is_connected:
-                other.unread.append(message)
-        news, self.unread = self.unread, []
-        self.sharing.hear([decode(message) for message in news], now)
-
-
-class Group:
-    def __init__(self):
-        self.now, self.members = 0.0, []
-
-    def start(self, count, **settings):
-        for _ in range(count):
-            self.members.append(Replica(self, settings))
-        self.run()
-        return self.members[-count:]
-
-    def run(self, seconds=2 * INTERVAL):
-        for _ in range(round(seconds / INTERVAL)):
-            self.now += INTERVAL
-            for member in self.members:
-                member.exchange(self.now)
-
-
-@pytest.fixture
-def group():
-    return Group()
+from tests.fleet.replicas.group import URLS, Replica
 
 
 def tenant(**limits):
@@ -139,6 +66,23 @@ def test_max_concurrency_holds_across_replicas_and_none_starves(group):
     greedy.finish(tickets[0])
     group.run()
     assert [it.at(URLS[0]).in_flight for it in (greedy, late)] == [3, 1]
+
+
+def test_no_place_is_kept_for_a_replica_that_waits_for_another_model(group):
+    backends = [{"url": URLS[n], "max_concurrency": 2, "models": [f"m{n}"]} for n in range(2)]
+    waiting, other = group.start(2, backends=backends)
+    for _ in range(3):
+        waiting.submit(model="m0")
+    group.run()
+    assert other.scheduler.queued_at_replicas == {"default": 1}
+    assert all(other.submit(model="m1").attempt for _ in range(2))
+
+
+def test_jobs_are_known_as_jobs(group):
+    owner, other = group.start(2, backends=URLS[:1])
+    owner.submit(background=True)
+    group.run(0.5)
+    assert (other.at(URLS[0]).load, other.scheduler.background.at_replicas) == (1, {URLS[0]: 1})
 
 
 def test_a_conversation_finds_its_cache_through_any_replica(group):

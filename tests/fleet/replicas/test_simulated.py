@@ -36,3 +36,12 @@ def test_a_wait_behind_another_replicas_prompt_is_not_taken_for_slowness():
             yield from (it["prefill_tokens_per_second"] for it in learned)
 
     assert min(speeds(3)) > 0.7 * min(speeds(1))
+
+
+def test_replicas_that_share_serve_volleys_almost_as_one_process_does():
+    trace = [Arrival(3.0 * (number // 4), 20_000, 20) for number in range(120)]
+    alone, shared, apart = (
+        simulated(trace, *setup).summary().first_token_seconds.mean
+        for setup in ((1, False), (4, True), (4, False))
+    )
+    assert shared < 1.15 * alone < apart

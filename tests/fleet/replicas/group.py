@@ -1,0 +1,77 @@
+"""Real schedulers that trade encoded updates, in virtual time."""
+
+import random
+
+from gpulb.core.config import Config
+from gpulb.core.request import Request
+from gpulb.core.scheduler import Scheduler
+from gpulb.core.ticket import Outcome, Ticket
+from gpulb.fleet.intake_nodes import Nodes
+from gpulb.fleet.replicas.sharing import Sharing
+from gpulb.fleet.replicas.update import INTERVAL, decode, encode
+from gpulb.policies.registry import create_policy
+
+URLS = [f"http://gpu-{number}" for number in range(4)]
+
+
+class Client:
+    refusal = None
+
+    def assigned(self, attempt):
+        pass
+
+    def refused(self, refusal):
+        self.refusal = refusal
+
+
+class Replica:
+    def __init__(self, group, settings):
+        config = Config.model_validate({"backends": URLS} | settings)
+        number, self.group = len(group.members), group
+        policy = create_policy(config.policy, random.Random(number))
+        self.scheduler = Scheduler(config, {config.policy: policy}, group.now)
+        self.fleet, self.at = self.scheduler.fleet, self.scheduler.backends.at
+        self.nodes = Nodes(self.scheduler, lambda url: url)
+        self.sharing = Sharing(str(number), self.scheduler, self.nodes)
+        self.is_connected, self.unread = True, []
+        for backend in self.scheduler.backends:
+            self.fleet.probe_passed(backend, group.now)
+
+    def submit(self, **fields):
+        ticket = Ticket(Request(**fields), Client())
+        self.scheduler.submit(ticket, self.group.now)
+        return ticket
+
+    def finish(self, ticket, outcome=Outcome.OK):
+        self.scheduler.release(ticket, outcome, self.group.now)
+
+    def take_turn(self, now):
+        self.exchange(now)
+        if self.sharing.turns.take(now + INTERVAL, now):
+            self.exchange(now)
+        self.scheduler.tick(now)
+
+    def exchange(self, now):
+        message = encode(self.sharing.tell(now))
+        for other in self.group.members:
+            if self.is_connected and other.is_connected:
+                other.unread.append(message)
+        news, self.unread = self.unread, []
+        self.sharing.hear([decode(message) for message in news], now)
+
+
+class Group:
+    def __init__(self):
+        self.now, self.members = 0.0, []
+
+    def start(self, count, **settings):
+        for _ in range(count):
+            self.members.append(Replica(self, settings))
+        self.run()
+        return self.members[-count:]
+
+    def run(self, seconds=2 * INTERVAL):
+        for _ in range(round(seconds / INTERVAL)):
+            self.now += INTERVAL
+            for member in self.members:
+                member.take_turn(self.now)

@@ -1,0 +1,62 @@
+"""What one policy makes of the prompts that its twin at another replica tells of."""
+
+import pytest
+
+from gpulb.policies.token_aware import hearsay
+from tests.policies.token_aware.rig import Rig, chat
+
+DOCUMENT = [(f"page {number}", 500) for number in range(40)]
+
+
+def served_elsewhere(here, there, request):
+    """Return the backend that served it, as `here` knows it."""
+    ticket = there.send(request)
+    backend = here.scheduler.backends.at(ticket.attempt.backend.url)
+    here.policy.sent_elsewhere(backend, [there.policy.sent(ticket.attempt)], here.now)
+    for rig in (here, there):
+        rig.wait(5)
+    there.finish(ticket)
+    return backend
+
+
+def cached_and_backend(rig, request):
+    attempt = rig.send(request).attempt
+    return attempt.reason.cached_tokens, attempt.backend
+
+
+def test_a_next_turn_finds_all_of_the_last_one():
+    here, there = Rig(4), Rig(4)
+    homes = [served_elsewhere(here, there, chat((name, 600), *DOCUMENT)) for name in "abcd"]
+    for name, home in reversed(list(zip("abcd", homes, strict=True))):
+        assert cached_and_backend(here, chat((name, 600), *DOCUMENT, ("more", 9))) == (20_600, home)
+    assert len(set(homes)) > 1
+
+
+@pytest.mark.parametrize("unshared", [1, 2, 3, 5, 11, 16])
+def test_a_prompt_that_parts_earlier_misses_less_than_it_does_not_share(unshared):
+    here, there = Rig(4), Rig(4)
+    home = served_elsewhere(here, there, chat(*DOCUMENT))
+    cached, backend = cached_and_backend(here, chat(*DOCUMENT[:-unshared], ("question", 9)))
+    assert backend is home
+    assert 500 * (40 - 2 * unshared) < cached <= 500 * (40 - unshared)
+
+
+def test_a_cache_key_is_followed():
+    here, there = Rig(4), Rig(4)
+    homes = [served_elsewhere(here, there, chat((key, 600), cache_key=key)) for key in range(4)]
+    assert here.serve(chat(("other words", 600), cache_key=2)) is homes[2]
+
+
+def test_what_was_heard_of_an_engine_is_void_once_it_restarts():
+    here, there = Rig(1), Rig(1)
+    here.policy.restarted(served_elsewhere(here, there, chat(*DOCUMENT)))
+    assert cached_and_backend(here, chat(*DOCUMENT, ("more", 9)))[0] == 0
+
+
+def test_only_so_much_is_remembered(monkeypatch):
+    monkeypatch.setattr(hearsay, "MOST_LANDMARKS", 4)
+    here, there = Rig(1), Rig(1)
+    for name in range(9):
+        served_elsewhere(here, there, chat((name, 600)))
+    found = [cached_and_backend(here, chat((name, 600), ("more", 9)))[0] for name in (0, 8)]
+    assert found == [0, 600]
