@@ -131,7 +131,7 @@ class Replicas(Feature):
         if not (link and self._job_routes):
             return
         for backend in status["backends"]:
-            backend["in_flight"] += link.sharing.load.in_flight.get(backend["url"], 0)
+            backend["in_flight"] += link.sharing.load.in_flight_at(backend["url"])
         for pool in status["pools"]:
             pool["queued"] += self.scheduler.queued_at_replicas.get(pool["name"], 0)
         self._job_routes.extend_status(status)
@@ -172,8 +172,7 @@ class Replicas(Feature):
 
     def _members(self) -> list[Json]:
         update = Update("", jobs=self._job_routes.as_owner() if self._job_routes else None)
-        if self._link:
-            self._link.sharing.load.tell(update)
+        update.in_flight = sum(ticket.attempt is not None for ticket in self.scheduler.tickets)
         own = Member.of(self._about(), update)
         members = sorted([own, *self._roll.others(monotonic())], key=lambda it: it.name)
         return [member._asdict() | {"self": member is own} for member in members]

@@ -47,9 +47,9 @@ class SharedDrains:
             if self._changes.get((backend.url, by), _Change(0, None)).reason == reason
         }
 
-    def tell(self, update: Update, is_whole: bool, now: float) -> None:
+    def tell(self, update: Update, now: float) -> None:
         self._note_own_changes(now)
-        if is_whole or self._has_news:
+        if update.is_whole or self._has_news:
             update.drains, self._has_news = self.states, False
 
     def hear(self, states: Iterable[DrainState], now: float) -> None:

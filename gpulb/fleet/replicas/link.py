@@ -95,6 +95,7 @@ class Link:
             if self.error is None:
                 log.warning("out of touch with other replicas, so balancing alone: %s", error)
             self.is_connected, self.error = False, str(error)
+            self.sharing.was_not_sent()
             self.sharing.turns.end()
             self._hear_nothing()
             return None

@@ -1,63 +1,84 @@
 """Adds up the other replicas' requests on each backend, and in each queue."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections import Counter
+from collections.abc import Collection
 from itertools import chain
 
 from gpulb.core.backend import Backend
 from gpulb.core.scheduler import Scheduler
-from gpulb.fleet.replicas.update import Update
+from gpulb.core.sharing_policy import NO_WORK, SharingPolicy
+from gpulb.fleet.replicas.tally import Tally
+from gpulb.fleet.replicas.update import NO_LOAD, Load, Update
 
 
 class SharedLoad:
     def __init__(self, scheduler: Scheduler) -> None:
-        self.in_flight: Mapping[str, int] = {}  # The others' requests, by backend URL.
+        self.tally = Tally()
         self._scheduler = scheduler
+        self._told: dict[str, Load] = {}
+        self._added_up: dict[str, Load] = {}
+
+    def in_flight_at(self, url: str) -> int:
+        """The others' requests."""
+        return self.tally.totals.get(url, NO_LOAD)[0]
 
     def tell(self, update: Update) -> None:
-        roster, line = self._scheduler.backends, self._scheduler.line
-        backends = chain(roster, roster.leaving())
-        update.in_flight = {it.url: it.in_flight for it in backends if it.in_flight}
-        update.jobs_in_flight = self._scheduler.background.running_by_url()
+        told, self._told = self._told, self._own_loads()
+        update.in_flight = sum(load[0] for load in self._told.values())
+        if update.is_whole:
+            update.load = self._told
+        else:
+            update.load = dict.fromkeys(told.keys() - self._told.keys(), NO_LOAD)
+            update.load.update(self._told.items() - told.items())
+        line = self._scheduler.line
         update.queued = dict(line.by_pool())
         for lane, entries in line.lanes.items():
             for backend in lane.route.match.backends if lane.route.match else ():
-                if backend.config.max_concurrency is not None:
+                if backend.full:
                     update.wanted[backend.url] = update.wanted.get(backend.url, 0) + len(entries)
 
     def add_up(self, others: Collection[Update], now: float) -> None:
         """`others` are the latest updates of all the replicas that are still heard."""
-        scheduler, totals = self._scheduler, _sum(it.in_flight for it in others)
-        before, self.in_flight = self.in_flight, totals
-        scheduler.queued_at_replicas = _sum(it.queued for it in others)
-        scheduler.background.at_replicas = _sum(it.jobs_in_flight for it in others)
-        waiting = [other for other in others if other.wanted]
-        rivals = sum(other.is_placing for other in others)
+        scheduler, totals = self._scheduler, self.tally.totals.copy()
+        before, self._added_up = self._added_up, totals
+        queued = (Counter(other.queued) for other in others if other.queued)
+        scheduler.queued_at_replicas = sum(queued, Counter[str]())
+        scheduler.background.at_replicas = {url: it[1] for url, it in totals.items() if it[1]}
+        owed, rivals = self._owed(others), sum(other.is_placing for other in others)
         for backend in scheduler.backends:
-            count, unseen = totals.get(backend.url, 0), 0
+            count, _, context, awaited = totals.get(backend.url, NO_LOAD)
+            if isinstance(policy := scheduler.router.policy_of(backend), SharingPolicy):
+                policy.work_elsewhere(backend, (context, awaited), now)
+            unseen = owed.get(backend, 0)
             if (rush := backend.in_flight - backend.announced - 1) > 0:
                 # Our rivals' part in a rush can take until the next update to show.
-                unseen = max(0, rivals * rush - max(0, count - before.get(backend.url, 0)))
-            if waiting:
-                unseen = max(unseen, sum(_owed(backend, it, len(others) + 1) for it in waiting))
+                shown = max(0, count - before.get(backend.url, NO_LOAD)[0])
+                unseen = max(unseen, rivals * rush - shown)
             known = (backend.replicas_in_flight, backend.rivals, backend.announced)
             if known != (count + unseen, rivals, backend.in_flight):
                 scheduler.fleet.replicas_reported(backend, count + unseen, now, rivals)
 
+    def _own_loads(self) -> dict[str, Load]:
+        scheduler, loads = self._scheduler, dict[str, Load]()
+        jobs = scheduler.background.running_by_url()
+        for backend in chain(scheduler.backends, scheduler.backends.leaving()):
+            if backend.in_flight:
+                policy = scheduler.router.policy_of(backend)
+                work = policy.work_on(backend) if isinstance(policy, SharingPolicy) else NO_WORK
+                loads[backend.url] = backend.in_flight, jobs.get(backend.url, 0), *work
+        return loads
 
-def _sum(counts: Iterable[Mapping[str, int]]) -> dict[str, int]:
-    totals: dict[str, int] = {}
-    for each in counts:
-        for name, count in each.items():
-            totals[name] = totals.get(name, 0) + count
-    return totals
+    def _owed(self, others: Collection[Update]) -> dict[Backend, int]:
+        """Places left free for replicas that wait with less than their share of a backend.
 
-
-def _owed(backend: Backend, other: Update, replicas: int) -> int:
-    """Places left free for a replica that waits with less than its share of `max_concurrency`.
-
-    Whoever frees a place knows of it first, and could otherwise keep it for ever.
-    """
-    if backend.config.max_concurrency is None or backend.drains:
-        return 0
-    short = backend.config.max_concurrency // replicas - other.in_flight.get(backend.url, 0)
-    return max(0, min(short, other.wanted.get(backend.url, 0)))
+        Whoever frees a place knows of it first, and could otherwise keep it for ever.
+        """
+        owed: dict[Backend, int] = {}
+        for other in others:
+            for url, wanted in other.wanted.items():
+                backend = self._scheduler.backends.at(url)
+                if backend and backend.config.max_concurrency and not backend.drains:
+                    share = backend.config.max_concurrency // (len(others) + 1)
+                    short = share - self.tally.of(other.replica).get(url, NO_LOAD)[0]
+                    owed[backend] = owed.get(backend, 0) + max(0, min(short, wanted))
+        return owed

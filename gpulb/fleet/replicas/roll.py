@@ -38,7 +38,7 @@ class Member(NamedTuple):
     @classmethod
     def of(cls, about: About, update: Update) -> "Member":
         state = State.STOPPING if about.is_stopping else State.UP
-        in_flight = sum(update.in_flight.values())
+        in_flight = update.in_flight
         return cls(about.name, about.version, state, in_flight, about.autoscales, bool(update.jobs))
 
 

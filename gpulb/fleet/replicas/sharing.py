@@ -12,7 +12,6 @@ from gpulb.fleet.replicas.reports import SharedReports
 from gpulb.fleet.replicas.tenants import SharedTenants
 from gpulb.fleet.replicas.turns import Turns
 from gpulb.fleet.replicas.update import FRESH_FOR, LIFETIME, WHOLE_INTERVAL, Update
-from gpulb.fleet.replicas.work import SharedWork
 
 
 class Sharing:
@@ -28,7 +27,6 @@ class Sharing:
         self.drains = SharedDrains(scheduler, epoch)
         self.turns = Turns(name, scheduler)
         self._scheduler = scheduler
-        self._work = SharedWork(scheduler)
         self._affinity = SharedAffinity(scheduler)
         self._tenants = SharedTenants(scheduler.accounts)
         self._reports = None if nodes is None else SharedReports(nodes)
@@ -36,17 +34,20 @@ class Sharing:
         self._whole_at = -math.inf
 
     def tell(self, now: float) -> Update:
-        update, is_whole = Update(self.name), now >= self._whole_at
-        if is_whole:
+        update = Update(self.name, is_whole=now >= self._whole_at)
+        if update.is_whole:
             self._whole_at = now + WHOLE_INTERVAL
         self.load.tell(update)
-        self._work.tell(update)
         self._affinity.tell(update, now)
-        self._tenants.tell(update, is_whole, now)
-        self.drains.tell(update, is_whole, now)
+        self._tenants.tell(update, now)
+        self.drains.tell(update, now)
         if self._reports:
             self._reports.tell(update)
         return update
+
+    def was_not_sent(self) -> None:
+        """The last update may have been lost, so the next repeats everything."""
+        self._whole_at = -math.inf
 
     def hear(self, updates: Sequence[Update], now: float) -> None:
         """Call it even if none came, so that a silent replica's load fades."""
@@ -54,11 +55,15 @@ class Sharing:
         for update in updates:
             self.others[update.replica] = update
             self._heard_at[update.replica] = -math.inf if update.is_last else now
+            self.load.tally.hear(update.replica, update.load, is_whole=update.is_whole)
             if self._reports and self._scheduler.config.agents:
                 self._reports.hear(update, now)
             self._affinity.hear(update, now)
             self._tenants.hear(update, now)
         self.drains.hear([state for update in updates for state in update.drains], now)
+        for replica, heard_at in self._heard_at.items():
+            if now - heard_at > FRESH_FOR:
+                self.load.tally.stop_awaiting(replica)
         self._forget([name for name, at in self._heard_at.items() if now - at > LIFETIME], now)
 
     def close(self, now: float) -> None:
@@ -70,7 +75,6 @@ class Sharing:
     def _forget(self, replicas: list[str], now: float) -> None:
         for replica in replicas:
             del self.others[replica], self._heard_at[replica]
+            self.load.tally.forget(replica)
             self._tenants.forget(replica)
-        fresh = {name for name, at in self._heard_at.items() if now - at < FRESH_FOR}
-        self._work.add_up(self.others.values(), fresh, now)
         self.load.add_up(self.others.values(), now)

@@ -12,8 +12,8 @@ class SharedTenants:
         self._told: dict[str, tuple[int, int, int]] = {}
         self._heard: dict[str, dict[str, TenantUse]] = {}  # By replica, then by tenant.
 
-    def tell(self, update: Update, is_whole: bool, now: float) -> None:
-        if is_whole:
+    def tell(self, update: Update, now: float) -> None:
+        if update.is_whole:
             self._told = {}
         for account in self._accounts:
             name = account.config.name

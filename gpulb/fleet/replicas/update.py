@@ -24,6 +24,9 @@ DrainState = tuple[str, str, FiniteFloat, str | None]
 # An agent, its report's sequence number, and the report.
 AgentReport = tuple[str, int, str]
 Count = Annotated[int, Field(ge=0, le=10**15)]
+# One replica's requests on a backend, the jobs among them, and then its policy's `Work`.
+Load = tuple[Count, Count, Count, Count]
+NO_LOAD: Load = (0, 0, 0, 0)
 _Sent = tuple[Annotated[Count, Field(gt=0)], Count, bool, list[int], int | None]  # The policy's.
 Name = Annotated[str, Field(max_length=300)]
 
@@ -68,10 +71,10 @@ class Update:
     """Counts are absolute, so an update that is lost is made good by a later one."""
 
     replica: str
-    in_flight: dict[str, NonNegativeInt] = field(default_factory=dict)  # By backend URL.
-    jobs_in_flight: dict[str, Count] = field(default_factory=dict)  # Of those.
-    work: dict[str, tuple[Count, Count]] = field(default_factory=dict)  # The policy's `Work`.
-    wanted: dict[str, Count] = field(default_factory=dict)  # Queued, by backends with a limit.
+    is_whole: bool = False  # If not, `load`, `tenants` and `drains` hold only what has changed.
+    in_flight: Count = 0
+    load: dict[str, Load] = field(default_factory=dict)  # By backend URL.
+    wanted: dict[str, Count] = field(default_factory=dict)  # Queued requests, by full backend.
     queued: dict[str, NonNegativeInt] = field(default_factory=dict)  # By pool.
     is_placing: bool = False  # It has given a backend a request lately.
     is_last: bool = False

@@ -53,6 +53,8 @@ class Replica:
 
     def exchange(self, now):
         message = encode(self.sharing.tell(now))
+        if not self.is_connected:
+            self.sharing.was_not_sent()
         for other in self.group.members:
             if self.is_connected and other.is_connected:
                 other.unread.append(message)

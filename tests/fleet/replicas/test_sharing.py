@@ -23,8 +23,24 @@ def test_a_dead_replicas_load_fades_while_the_others_stay_busy(group):
     group.run(LIFETIME + 3 * INTERVAL)
     assert [it.at(URLS[0]).load for it in (dying, busy, watching)] == [20, 3, 3]
     dying.is_connected = True
-    group.run()
+    group.run(WHOLE_INTERVAL + INTERVAL)
     assert [it.at(URLS[0]).load for it in (dying, busy, watching)] == [23, 23, 23]
+
+
+def test_load_is_told_as_it_changes_and_a_lost_update_is_made_good(group):
+    telling, hearing = group.start(2, policy="round_robin")
+    tickets = [telling.submit() for _ in URLS]
+    group.run()
+    assert telling.sharing.tell(group.now).load == {}
+    telling.finish(tickets[0])
+    lost = telling.sharing.tell(group.now)
+    assert lost.load == {tickets[0].attempt.backend.url: (0, 0, 0, 0)}
+    group.run(WHOLE_INTERVAL + INTERVAL)
+    assert [hearing.at(url).load for url in URLS] == [telling.at(url).load for url in URLS]
+    for ticket in tickets:
+        telling.finish(ticket)
+    group.run()
+    assert hearing.sharing.load.tally.totals == {}
 
 
 def test_load_known_from_a_replica_and_from_the_engine_counts_once(group):
@@ -206,11 +222,11 @@ def test_a_tenants_rate_counts_once_everywhere_newcomers_included(group):
 
 
 def test_an_update_from_a_later_release_is_read_and_a_malformed_one_refused():
-    assert decode(b'{"replica":"a","in_flight":{"u":2},"new":1}').in_flight == {"u": 2}
+    assert decode(b'{"replica":"a","queued":{"p":2},"new":1}').queued == {"p": 2}
     malformed = (
-        b'"in_flight":{"u":-1}',
+        b'"load":{"u":[-1,0,0,0]}',
         b'"prompts":{"u":[[0,2,true,[1,2],null]]}',
-        b'"work":{"u":[1e400,0]}',
+        b'"load":{"u":[1,0,1e300,0]}',
         b'"tenants":{"t":[0,0,0,"inf",0]}',
         b'"drains":[["u","operator","nan",null]]',
         b'"jobs":{"url":"https://a","certificate":"ab"}',
