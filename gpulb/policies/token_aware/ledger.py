@@ -56,7 +56,7 @@ class Ledger:
         self.context = 0.0  # Tokens that its requests hold.
         self.room = math.inf  # The most context that fits, and that it can decode at a fair pace.
         self.request_seconds = 0.0
-        self.last_turn = 0
+        self.last_used = 0
         self._stretch = 1.0  # How many times longer replies take for the prefill done meanwhile.
         self._area = self._area_at = 0.0
         self._freed_at = self._sampled_until = -math.inf

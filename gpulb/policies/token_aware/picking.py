@@ -41,7 +41,7 @@ def cheapest(ledgers: Sequence[Ledger], prices: Sequence[float]) -> Ledger:
         if price <= limit:
             ledger = ledgers[index]
             load = (ledger.backend.load + 1) / ledger.backend.weight
-            if load < least or (load == least and ledger.last_turn < best.last_turn):
+            if load < least or (load == least and ledger.last_used < best.last_used):
                 best, least = ledger, load
     return best
 

@@ -43,11 +43,11 @@ class TokenAware(SharingPolicy):
         self._shortlist = Shortlist((), self._ledger)
         # From `choose`, for the `started` that follows it.
         self._quote: tuple[Match, list[Ledger], list[float]] | None = None
-        self._turn = 0
+        self._uses = 0
         self._token_seconds = 0.0
         self._ask_again_at = 0.0
         self._doubt_at = -math.inf
-        self._doubted_turn = -math.inf
+        self._doubted_up_to = -math.inf
 
     def choose(self, request: Request, candidates: Sequence[Backend], now: float) -> Backend | None:
         if now < self.turn_at and self._awaits_turn(request, candidates, now):
@@ -99,7 +99,7 @@ class TokenAware(SharingPolicy):
         if attempt.backend.rivals:
             ledger.elsewhere.placed_ours(flight, now, in_turn=now == self.turn_at)
         self._running[attempt] = flight, visit
-        self._turn = ledger.last_turn = self._turn + 1
+        self._uses = ledger.last_used = self._uses + 1
         self._token_seconds = ledger.peers.rates.prefill / (attempt.backend.config.weight or 1)
 
     def first_token(self, attempt: Attempt, now: float) -> None:
@@ -157,7 +157,7 @@ class TokenAware(SharingPolicy):
         for _, written, _, landmarks, cache_key in prompts:
             self._affinity.hear(landmarks, cache_key, ledger.cache)
             ledger.cache.written += written
-        self._turn = ledger.last_turn = self._turn + 1
+        self._uses = ledger.last_used = self._uses + 1
 
     def work_on(self, backend: Backend) -> Work:
         ledger = self._ledgers.get(backend)
@@ -179,7 +179,7 @@ class TokenAware(SharingPolicy):
             peers = self._peers.get(group) or self._peers.setdefault(group, Peers())
             self._ledgers[backend] = ledger = Ledger(backend, peers)
             # So that replicas of the proxy do not all begin with the same backend.
-            ledger.last_turn = -self._rng.getrandbits(30)
+            ledger.last_used = -self._rng.getrandbits(30)
             self._affinity.index.size_for(len(self._ledgers))
         return ledger
 
@@ -213,10 +213,10 @@ class TokenAware(SharingPolicy):
         """A backend that seems slow gets no requests, and so no chance to show otherwise."""
         self._doubt_at = now + FORGET_AFTER
         for ledger in self._ledgers.values():
-            if not ledger.backend.in_flight and ledger.last_turn <= self._doubted_turn:
+            if not ledger.backend.in_flight and ledger.last_used <= self._doubted_up_to:
                 ledger.speeds.doubt()
                 ledger.durations.fade()
-        self._doubted_turn = self._turn
+        self._doubted_up_to = self._uses
 
 
 def _has_free_slot(backend: Backend) -> bool:
