@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from gpulb.core.sharing_policy import Sent, Work
 from gpulb.policies.token_aware.contention import Contention
-from gpulb.policies.token_aware.prefill import PrefillQueue, Prompt
+from gpulb.policies.token_aware.prefill import BATCHED_TOKENS, PrefillQueue, Prompt
 
 if TYPE_CHECKING:
     from gpulb.policies.token_aware.ledger import Flight
@@ -41,7 +41,7 @@ class Elsewhere:
                 self._awaited.append(prompt)
             longest = max(longest, work)
         self._contention.heard(longest * token_seconds, now)
-        while self._unsettled:
+        while self._unsettled and longest > BATCHED_TOKENS:  # Less is allowed for in any case.
             started_at, flight = self._unsettled.pop()
             if now - started_at < _NEWS_LAG:  # It may have had to wait behind these.
                 flight.starts_at_once = False

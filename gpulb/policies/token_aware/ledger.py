@@ -11,7 +11,7 @@ from gpulb.policies.token_aware.durations import Durations
 from gpulb.policies.token_aware.elsewhere import Elsewhere
 from gpulb.policies.token_aware.memory import Memory
 from gpulb.policies.token_aware.peers import Peers
-from gpulb.policies.token_aware.prefill import PrefillQueue, Prompt, prefill_work
+from gpulb.policies.token_aware.prefill import BATCHED_TOKENS, PrefillQueue, Prompt, prefill_work
 from gpulb.policies.token_aware.queueing import Queueing
 from gpulb.policies.token_aware.speeds import Speeds
 
@@ -19,7 +19,6 @@ REQUEST_TOKENS = 300  # What one more request adds to a decode step, besides its
 READING_PACE = 0.085  # Seconds a token. Slower than this, a reader waits for the words.
 FULL_BATCH = 3.0  # With so much context beside the weights, a larger batch gains little.
 _STEPS_TO_FIRST_TOKEN = 1.5  # The rest of the step under way, and its own.
-_BATCHED_TOKENS = 4096  # Later prompts that may share its last step.
 # A shorter prompt's wait is mostly the network's. Spread over so few tokens, it would make idle
 # backends seem far slower than busy ones.
 _LEAST_TIMED_WORK = 256
@@ -126,7 +125,7 @@ class Ledger:
     def _learn_from_first_token(
         self, attempt: Attempt, prompt: Prompt, seconds: float, now: float
     ) -> None:
-        batched = min((self.prefill.sent - prompt.mark) / 2, _BATCHED_TOKENS)
+        batched = min((self.prefill.sent - prompt.mark) / 2, BATCHED_TOKENS)
         if self.queueing.seen and not self.memory.reported:
             self._judge_room(attempt, prompt, batched, seconds)
         self.queueing.observe(seconds, prompt, now)

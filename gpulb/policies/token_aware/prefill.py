@@ -5,6 +5,7 @@ from collections import deque
 from dataclasses import dataclass
 
 ATTENTION_TOKENS = 32_000  # How deep into a prompt a token costs twice as much as the first.
+BATCHED_TOKENS = 4096  # Of later prompts, which may share a prompt's last step.
 
 
 def prefill_work(prompt_tokens: int, cached: int) -> float:

@@ -38,6 +38,13 @@ def test_a_wait_behind_another_replicas_prompt_is_not_taken_for_slowness():
     assert min(speeds(3)) > 0.7 * min(speeds(1))
 
 
+def test_speeds_are_learned_though_another_replicas_short_prompt_is_always_near():
+    trace = [Arrival(number / 200, 400, 5) for number in range(600)]
+    for replica in simulated(trace, 4, share=True).replicas:
+        for backend in replica.scheduler.backends:
+            assert replica.policy._ledgers[backend].speeds._samples > 50
+
+
 def test_replicas_that_share_serve_volleys_almost_as_one_process_does():
     trace = [Arrival(3.0 * (number // 4), 20_000, 20) for number in range(120)]
     alone, shared, apart = (
