@@ -30,14 +30,14 @@ _LOOKUP_INTERVAL = 30.0
 class Agents(Feature):
     name = "agents"
 
-    def __init__(self, scheduler: Scheduler, is_upgrading: Callable[[], bool]) -> None:
+    def __init__(self, scheduler: Scheduler, counts_all: Callable[[], bool]) -> None:
         super().__init__(scheduler)
         self._names = Names()
         self._config_changed = asyncio.Event()
         self._is_retiring = False
         self.nodes = Nodes(scheduler, self._names.known_as)
         self.nodes.regrouping_until = time.monotonic() + SILENT_AFTER
-        self.intake = Intake(scheduler, self.nodes.apply, is_upgrading)
+        self.intake = Intake(scheduler, self.nodes.apply, counts_all)
 
     def instance_id(self, backend: Backend) -> str | None:
         """Its machine's id in the cloud, if its agent has told it."""

@@ -61,7 +61,7 @@ class Daemon:
         traffic = TrafficCollector(self.scheduler)
         self.site.recorders += [traffic.record, self._access_log.record]
         self._features, self._new_agent_connection = build_features(
-            self._gateway, traffic, self._is_upgrading
+            self._gateway, traffic, self._is_upgrading, lambda: self._setup.listeners["admin"].port
         )
         admin = AdminApi(self, [route for it in self._features for route in it.admin_routes()])
         self._admin = web.AppRunner(
@@ -233,7 +233,8 @@ class Daemon:
         for feature in self._features:
             feature.reconfigured()
         await self._listen(setup)
-        log.info("reloaded: policy %s, %d backends", config.policy, len(self.scheduler.backends))
+        backends = counted(len(self.scheduler.backends), "backend")
+        log.info("reloaded: policy %s, %s", config.policy, backends)
 
     async def _meet_new_backends(self, setup: Setup) -> None:
         """Those that they replace must serve until these can."""

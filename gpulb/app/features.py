@@ -16,19 +16,22 @@ from gpulb.proxy.gateway import Gateway
 
 
 def build_features(
-    gateway: Gateway, traffic: TrafficCollector, is_upgrading: Callable[[], bool]
+    gateway: Gateway,
+    traffic: TrafficCollector,
+    is_upgrading: Callable[[], bool],
+    admin_port: Callable[[], int],
 ) -> tuple[list[Feature], Callable[[], asyncio.Protocol]]:
     """The features, in the order in which they take over, and what serves the agents' port."""
     site = gateway.site
-    agents = Agents(site.scheduler, is_upgrading)
+
+    def counts_all() -> bool:
+        """Whether a backend that looks empty can be trusted to be so."""
+        return replicas.hears_all() and not is_upgrading()
+
+    agents = Agents(site.scheduler, counts_all)
     jobs = Jobs(gateway)
-    replicas = Replicas(gateway, agents, jobs)
-    autoscale = Autoscale(
-        site,
-        agents.instance_id,
-        replicas.is_actor,
-        may_remove=lambda: replicas.may_remove() and not is_upgrading(),
-    )
+    replicas = Replicas(gateway, agents, jobs, admin_port)
+    autoscale = Autoscale(site, agents.instance_id, replicas.is_actor, may_remove=counts_all)
     features = [
         agents,
         Discovery(site.scheduler),

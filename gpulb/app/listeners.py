@@ -30,6 +30,9 @@ class Listener:
     server: asyncio.Server | None = None
     tls: ssl.SSLContext | None = None
 
+    def __post_init__(self) -> None:
+        self.port: int = self.socket.getsockname()[1]  # Still known once it is closed.
+
     @property
     def url(self) -> str:
         address = Address(*self.socket.getsockname()[:2])

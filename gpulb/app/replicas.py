@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import os
 import socket
 from collections.abc import Callable, Iterable, Sequence
 from time import monotonic
@@ -33,12 +32,15 @@ class Replicas(Feature):
 
     name = "replicas"
 
-    def __init__(self, gateway: Gateway, agents: Agents, jobs: Jobs) -> None:
+    def __init__(
+        self, gateway: Gateway, agents: Agents, jobs: Jobs, admin_port: Callable[[], int]
+    ) -> None:
         super().__init__(gateway.site.scheduler)
         self.hear_digest: Callable[[str, object], None] = lambda replica, digest: None
         self._gateway = gateway
         self._agents = agents
         self._jobs = jobs
+        self._admin_port = admin_port
         self._link: Link | None = None
         self._job_routes: ReplicaJobs | None = None
         self._roll = Roll()
@@ -51,8 +53,7 @@ class Replicas(Feature):
 
     @property
     def own_name(self) -> str:
-        port = self.scheduler.config.admin.listen.port
-        return f"{self._host}:{port}" if port else f"{self._host}/{os.getpid()}"
+        return f"{self._host}:{self._admin_port()}"
 
     @property
     def own_id(self) -> str | None:
@@ -67,9 +68,11 @@ class Replicas(Feature):
     def send_digest(self, digest: object) -> None:
         self._digest = digest
 
-    def may_remove(self) -> bool:
-        """Whether a backend that looks empty can be trusted to be so."""
-        return self._roll.is_all_accounted_for(monotonic())
+    def hears_all(self) -> bool:
+        """Whether the other replicas' requests, if there are any, are all counted here."""
+        if self.scheduler.config.replicas is None:
+            return True
+        return self.own_id is not None and self._roll.is_all_accounted_for(monotonic())
 
     def is_actor(self) -> bool:
         """Whether this process is the one that drives autoscaling."""

@@ -32,14 +32,14 @@ class Intake:
         self,
         scheduler: Scheduler,
         apply: Callable[[Report, float], Node | None],
-        is_upgrading: Callable[[], bool],
+        counts_all: Callable[[], bool],
     ) -> None:
         self.replays = ReplayGuard()
         self.results = dict.fromkeys(("accepted", *map(str, Cause)), 0)
         self.port = Port(self._receive, self._refuse)
         self._scheduler = scheduler
         self._apply = apply
-        self._is_upgrading = is_upgrading
+        self._counts_all = counts_all
         self._logged: set[tuple[str, Cause]] = set()
         self._log_period_ends = 0.0
 
@@ -64,7 +64,7 @@ class Intake:
         if node is None:
             return Answer(peer)
         backend, superseded = node.backend, node.report.agent != report.agent
-        in_flight = None if self._is_upgrading() else backend.in_flight + backend.replicas_in_flight
+        in_flight = backend.in_flight + backend.replicas_in_flight if self._counts_all() else None
         return Answer(peer, backend.state, backend.reason, in_flight, superseded)
 
     def _refuse(self, refusal: RefusedError, peer: str) -> Reply:

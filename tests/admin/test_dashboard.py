@@ -117,7 +117,7 @@ async def test_events_tell_of_backends_and_reloads(lb, engine, start_engine, cap
     assert refused.startswith("reload refused") and "nonsense" in refused
     assert set(earlier[:4]) == {
         "new is ready",
-        "reloaded: policy token_aware, 1 backends",
+        "reloaded: policy token_aware, 1 backend",
         "new joined pool default",
         f"{engine.name} left pool default",
     }

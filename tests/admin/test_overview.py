@@ -10,7 +10,7 @@ from gpulb.core.health import ProbeFailure
 from gpulb.core.request import Request, Usage
 from gpulb.core.ticket import Outcome, Ticket
 from tests.admin.rig import Rig
-from tests.fleet.replicas.test_sharing import Client
+from tests.fleet.replicas.group import Client
 
 BACKENDS = [{"name": name, "cost_per_hour": 1.8} for name in "ab"]
 

@@ -52,7 +52,7 @@ class Rig:
     def __init__(self, **settings):
         self._policies = {"least_connections": LeastConnections()}
         self.scheduler = Scheduler(_config(settings), self._policies, time.monotonic())
-        self.agents = Agents(self.scheduler, is_upgrading=lambda: False)
+        self.agents = Agents(self.scheduler, counts_all=lambda: True)
         self.now = time.monotonic()
 
     def reload(self, **settings):

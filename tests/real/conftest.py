@@ -4,6 +4,7 @@ import pytest
 
 from tests.real import engines
 from tests.real.clients import backend_states, eventually, openai_client
+from tests.real.valkey import Valkey
 from tests.support.process import ServeProcess
 
 
@@ -52,3 +53,9 @@ def client(gpulb):
     """The openai SDK, pointed at the module's own `gpulb` fixture."""
     with openai_client(gpulb) as client:
         yield client
+
+
+@pytest.fixture
+def valkey(tmp_path):
+    with Valkey(tmp_path) as server:
+        yield server

@@ -14,7 +14,7 @@ from gpulb.wire.report import Registration
 from tests.agent.gpus import Gpus
 from tests.fleet.intake_rig import running
 from tests.real.chart import render
-from tests.real.test_replicas import Valkey
+from tests.real.valkey import Valkey
 from tests.support.client import MESSAGES, until
 from tests.support.process import ServeProcess, gpulb
 

@@ -4,14 +4,10 @@ import asyncio
 import contextlib
 import json
 import signal
-import socket
-import subprocess
-import time
 
 import aiohttp
 import pytest
 import trustme
-from redis.asyncio import Redis
 
 from gpulb.agent.agent import Agent, Settings
 from gpulb.core.sections.replicas import ReplicasConfig
@@ -22,57 +18,14 @@ from gpulb.wire.report import Registration
 from loadtest.processes import free_ports
 from tests.agent.gpus import Gpus
 from tests.fleet.intake_rig import SECRET, running
-from tests.real import programs
 from tests.real.test_systemd import UNITS, analyze
+from tests.real.valkey import IN_URL, PASSWORD, Valkey
 from tests.support.client import CHAT, MESSAGES, until
-from tests.support.process import GPULB, ServeProcess
-
-PASSWORD = "p@ss/word"
-IN_URL = "p%40ss%2Fword"
-
-
-class Valkey:
-    def __init__(self, directory, *lines, flags=()):
-        self._program = programs.conda("valkey-server") / "valkey-server"
-        [self.port] = free_ports(1)
-        self.url = f"redis://:{IN_URL}@127.0.0.1:{self.port}/0"
-        self._config, self._flags = directory / f"valkey-{self.port}.conf", flags
-        usual = ["bind 127.0.0.1", "port {port}", f"dir {directory}", f"requirepass {PASSWORD}"]
-        self._config.write_text("\n".join([*usual, *lines]).format(port=self.port))
-
-    def __enter__(self):
-        command = [self._program, self._config, *self._flags]
-        self.process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
-        while True:
-            assert self.process.poll() is None
-            with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", self.port)):
-                return self
-            time.sleep(0.02)
-
-    def __exit__(self, *_):
-        self.process.kill()
-        self.process.wait()
-
-    async def command(self, *words):
-        async with Redis.from_url(self.url) as client:
-            return await client.execute_command(*words)
-
-
-@pytest.fixture
-def valkey(tmp_path):
-    with Valkey(tmp_path) as server:
-        yield server
+from tests.support.process import GPULB, ServeProcess, shows
 
 
 async def all_hear(count, *replicas):
     await until(lambda: all(hears(count)(it.daemon.status()) for it in replicas))
-
-
-async def shows(process, condition):
-    async with asyncio.timeout(40):
-        while not condition(status := await asyncio.to_thread(process.status)):
-            await asyncio.sleep(0.1)
-    return status
 
 
 def hears(count):

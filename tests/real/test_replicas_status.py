@@ -19,9 +19,8 @@ from gpulb.sim.server import MODEL, EngineServer
 from loadtest.processes import free_ports
 from tests.app.test_autoscale import hook
 from tests.real.test_dashboard import browser, visit
-from tests.real.test_replicas import shows, valkey
 from tests.support.client import CHAT, MESSAGES, until
-from tests.support.process import ServeProcess, gpulb
+from tests.support.process import ServeProcess, gpulb, shows
 
 pytestmark = pytest.mark.timeout(180)
 

@@ -1,5 +1,6 @@
 """Runs the real `gpulb` command."""
 
+import asyncio
 import contextlib
 import json
 import os
@@ -74,3 +75,10 @@ class ServeProcess:
         while self.log.count(text) < times:
             assert self.process.poll() in (None, 0) and time.monotonic() < deadline, self.log
             time.sleep(0.02)
+
+
+async def shows(process, condition):
+    async with asyncio.timeout(40):
+        while not condition(status := await asyncio.to_thread(process.status)):
+            await asyncio.sleep(0.1)
+    return status

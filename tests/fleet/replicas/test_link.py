@@ -15,6 +15,8 @@ from gpulb.fleet.replicas.sharing import Sharing
 from gpulb.fleet.replicas.store import Store, StoreError
 from gpulb.proxy.gateway import Gateway
 from gpulb.proxy.keys import hash_key
+from gpulb.wire import report as wire
+from tests.fleet.intake_rig import SECRET, report
 from tests.support.client import CHAT, until
 
 
@@ -58,6 +60,7 @@ async def test_without_redis_it_serves_alone_and_says_so(start_daemon, engine, c
         assert (await lb.chat()).status == 200
         status = await until(lambda: (it := lb.daemon.status()["replicas"])["error"] and it)
         assert (status["connected"], status["count"]) == (False, 1)
+        assert status["members"][0]["name"].endswith(":" + lb.admin_url.rpartition(":")[2])
         assert b"\ngpulb_redis_up 0.0" in (await lb.admin("GET", "/metrics")).body
         assert "balancing alone" in caplog.text
         assert "hunter2" not in caplog.text + str(lb.daemon.status())
@@ -70,6 +73,25 @@ async def test_without_redis_it_serves_alone_and_says_so(start_daemon, engine, c
 @pytest.fixture
 def no_redis(tmp_path):
     return {"redis": f"unix://{tmp_path}/absent"}
+
+
+async def test_without_redis_it_tells_no_agent_that_a_backend_is_empty(
+    start_daemon, engine, no_redis
+):
+    lb = await start_daemon(
+        engine, replicas=no_redis, agents={"listen": "127.0.0.1:0", "secret": SECRET}
+    )
+
+    async def in_flight():
+        body, url = wire.encode(report(engine.url)), lb.daemon.listeners.open["agents"].url
+        headers = {wire.SIGNATURE_HEADER: wire.sign_report(SECRET, body)}
+        async with aiohttp.request("POST", f"{url}/report", data=body, headers=headers) as reply:
+            assert reply.status == 200
+            return (await reply.json()).get("in_flight")
+
+    assert await in_flight() is None
+    await lb.reload(replicas=None)
+    assert await in_flight() == 0
 
 
 async def test_a_host_name_that_cannot_be_encoded_is_an_outage_like_any_other():

@@ -26,7 +26,7 @@ class Group:
         for _ in range(round(seconds / PACE)):
             self.now += PACE
             for replica in connected:
-                update = Update(replica.id, in_flight={"a": 1, "b": 2})
+                update = Update(replica.id, in_flight=3)
                 replica.roll.tell(update, About(replica.name, "1"), self.now)
                 self.history.append(update := decode(encode(update)))
                 for other in connected:
