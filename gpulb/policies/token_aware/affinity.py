@@ -116,7 +116,7 @@ class Affinity:
             self._homes.put(cache_key, cache)
         if landmarks:
             self._homes.put(landmarks[0], cache)
-            self._hearsay = self._hearsay or Hearsay()
+            self._hearsay = self._hearsay or Hearsay(self.index)
             self._hearsay.note(landmarks, cache)
 
     def take_back(self, request: Request, visit: Visit | None, cache: Cache) -> None:
@@ -125,7 +125,7 @@ class Affinity:
 
     def _runs(self, request: Request) -> list[Run[Cache]]:
         if self._hearsay:
-            self._hearsay.settle(request.prefix_hashes, self.index)
+            self._hearsay.settle(request.prefix_hashes)
         return self.index.match(request.prefix_hashes)
 
     def _classify(self, match: Match, openings: Openings, backends: int) -> None:

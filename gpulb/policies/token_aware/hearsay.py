@@ -6,7 +6,7 @@ from itertools import repeat
 from gpulb.policies.token_aware.cache import Cache
 from gpulb.policies.token_aware.prefixes import PrefixIndex
 
-MOST_LANDMARKS = 65_536  # In each of two generations.
+BLOCKS_PER_LANDMARK = 5  # In a long prompt. So this reaches as far back as the index does.
 _TELLING_SHARE = 0.1  # That a smaller part of a prompt is still in use is not worth telling.
 
 
@@ -28,25 +28,26 @@ def landmarks_of(hashes: Sequence[int], known: int, known_share: float) -> list[
 class Hearsay:
     """Hashes are a chain, so a prompt that holds a landmark supplies every block before it."""
 
-    def __init__(self) -> None:
+    def __init__(self, index: PrefixIndex[Cache]) -> None:
+        self._index = index
         self._young: dict[int, tuple[Cache, float]] = {}
         self._old: dict[int, tuple[Cache, float]] = {}
 
     def note(self, landmarks: Sequence[int], cache: Cache) -> None:
-        if len(self._young) >= MOST_LANDMARKS:
+        if len(self._young) * BLOCKS_PER_LANDMARK >= self._index.limit:
             self._old, self._young = self._young, {}
         self._young.update(zip(landmarks, repeat((cache, cache.written))))
 
-    def settle(self, hashes: Sequence[int], index: PrefixIndex[Cache]) -> None:
+    def settle(self, hashes: Sequence[int]) -> None:
         """Move what is known of this prompt's prefixes into the index."""
-        found = {
-            hashes.index(block) + 1: table.pop(block)
-            for table in (self._old, self._young)
-            for block in filter(table.__contains__, hashes)
-        }
+        found: dict[int, tuple[Cache, float]] = {}  # By the prefix's length in blocks.
+        for table in (self._old, self._young):
+            if not table.keys().isdisjoint(hashes):
+                for block in filter(table.__contains__, hashes):
+                    found[hashes.index(block) + 1] = table.pop(block)
         newest: dict[Cache, float] = {}
         for end in sorted(found, reverse=True):
             cache, stamp = found[end]
             if stamp > newest.get(cache, cache.written - cache.reach):
                 newest[cache], prefix = stamp, hashes[:end]
-                index.record(prefix, index.match(prefix), cache, stamp)
+                self._index.record(prefix, self._index.match(prefix), cache, stamp)

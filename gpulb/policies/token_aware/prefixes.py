@@ -32,7 +32,7 @@ class PrefixIndex(Generic[Holder]):
         return len(self._young) + len(self._old)
 
     def size_for(self, backends: int) -> None:
-        self._limit = min(MOST_ENTRIES, ENTRIES_PER_BACKEND * max(backends, 1))
+        self.limit = min(MOST_ENTRIES, ENTRIES_PER_BACKEND * max(backends, 1))
 
     def match(self, hashes: Sequence[int]) -> list[Run[Holder]]:
         """The known leading blocks, shortest prefix first."""
@@ -52,7 +52,7 @@ class PrefixIndex(Generic[Holder]):
         self, hashes: Sequence[int], runs: list[Run[Holder]], holder: Holder, stamp: float
     ) -> None:
         """Note that `holder` was sent a prompt, for which `match` has just returned `runs`."""
-        if len(self._young) + self._overhead >= self._limit:
+        if len(self._young) + self._overhead >= self.limit:
             self._old, self._young, self._overhead = self._young, {}, 0
         start = 0
         for end, holders in runs:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from gpulb.policies.token_aware import hearsay
+from gpulb.policies.token_aware import hearsay, prefixes
 from tests.policies.token_aware.rig import Rig, chat
 
 DOCUMENT = [(f"page {number}", 500) for number in range(40)]
@@ -54,7 +54,7 @@ def test_what_was_heard_of_an_engine_is_void_once_it_restarts():
 
 
 def test_only_so_much_is_remembered(monkeypatch):
-    monkeypatch.setattr(hearsay, "MOST_LANDMARKS", 4)
+    monkeypatch.setattr(prefixes, "MOST_ENTRIES", 4 * hearsay.BLOCKS_PER_LANDMARK)
     here, there = Rig(1), Rig(1)
     for name in range(9):
         served_elsewhere(here, there, chat((name, 600)))
