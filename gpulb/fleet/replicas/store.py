@@ -8,7 +8,7 @@ import contextlib
 from typing import Any, NamedTuple
 
 from redis.asyncio import Redis
-from redis.asyncio.connection import parse_url
+from redis.asyncio.connection import AbstractConnection, parse_url
 from redis.asyncio.retry import Retry
 from redis.asyncio.sentinel import MasterNotFoundError, Sentinel
 from redis.backoff import NoBackoff
@@ -71,17 +71,21 @@ class Store:
         self._read_to = b"0-0"
         try:
             self._clients = _clients(self._url)
-            self._clients[0].connection_pool.make_connection()  # type: ignore[no-untyped-call]
+            pool = self._clients[0].connection_pool
+            # A client's pool, retries and statistics would add half to the cost of an exchange.
+            self._connection: AbstractConnection = pool.make_connection()  # type: ignore[no-untyped-call]
         except (TypeError, ValueError, RedisError) as error:
             raise StoreError(self._in_words(error)) from None
-        self._script = self._clients[0].register_script(_EXCHANGE)
 
     async def exchange(self, update: bytes, secret: bytes, *, wants_lease: bool) -> Answer:
         """`secret` becomes everyone's if there is none yet. Raises StoreError."""
+        keys = self._keys
         arguments = (self._replica, update, self._read_to, int(wants_lease), secret)
         try:
             async with asyncio.timeout(TIMEOUT):
-                self._read_to, holds, agreed, updates = await self._script(self._keys, arguments)
+                await self._connection.connect()  # type: ignore[no-untyped-call]
+                await self._connection.send_command("EVAL", _EXCHANGE, len(keys), *keys, *arguments)
+                self._read_to, holds, agreed, updates = await self._connection.read_response()
         except (RedisError, OSError, UnicodeError) as error:  # The last: a bad host name.
             await self.disconnect()  # So that Sentinel is asked again who the master is.
             raise StoreError(self._in_words(error)) from None
@@ -90,6 +94,7 @@ class Store:
     async def disconnect(self) -> None:
         with contextlib.suppress(RedisError, OSError):
             async with asyncio.timeout(TIMEOUT):
+                await self._connection.disconnect(nowait=True)
                 for client in self._clients:
                     await client.connection_pool.disconnect()
 
@@ -103,13 +108,14 @@ class Store:
 
 
 def _clients(url: RedisUrl) -> list[Redis]:
-    """The server's, then any Sentinels'."""
+    """The server's, then any Sentinels'. An exchange has a timeout of its own."""
     options: dict[str, Any] = dict(parse_url(url.server))
     if "decode_responses" in options:
         raise ValueError("decode_responses, since what replicas share is not text")
     if url.master is None:
-        return [Redis.from_url(url.server)]
+        return [Redis.from_url(url.server, socket_timeout=None)]
     del options["host"]
+    options.setdefault("socket_timeout", None)
     options.pop("port", None)
     options.pop("sentinel_password", None)
     options["ssl"] = options.pop("connection_class", None) is not None
