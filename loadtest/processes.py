@@ -93,3 +93,10 @@ def use_all_descriptors() -> int:
     _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
     return hard
+
+
+def reserve_core() -> list[str]:
+    """Keep this process and its children off one core. Return what runs a command on that one."""
+    *others, core = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, others or [core])
+    return ["taskset", "-c", str(core)]

@@ -1,7 +1,6 @@
 """Measure what gpulb and other balancers cost, side by side, before canned backends."""
 
 import argparse
-import os
 import shlex
 import statistics
 from collections import defaultdict
@@ -13,7 +12,7 @@ from loadtest.balancers import Balancer
 from loadtest.command import LoadTestError, progress
 from loadtest.overhead import cases
 from loadtest.overhead.backend import Backends, canned_backends
-from loadtest.processes import use_all_descriptors
+from loadtest.processes import reserve_core, use_all_descriptors
 
 BACKENDS = 8
 _SPARE_DESCRIPTORS = 100
@@ -55,9 +54,7 @@ class Comparison:
         self._args = args
         self._backends = backends
         self._figures: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
-        # The balancer gets one core, and this process the others.
-        *others, self._core = sorted(os.sched_getaffinity(0))
-        os.sched_setaffinity(0, others or [self._core])
+        self._on_own_core = reserve_core()
 
     async def time_cases(self) -> None:
         """Balancers take turns within each repeat, so that a busy moment hits all alike."""
@@ -89,7 +86,7 @@ class Comparison:
         return command.markdown_table(["", *self._figures], rows)
 
     def _start(self, name: str) -> AbstractAsyncContextManager[Balancer]:
-        wrapper = [*self._args.wrap, "taskset", "-c", str(self._core)]
+        wrapper = [*self._args.wrap, *self._on_own_core]
         return balancers.start(name, self._backends.urls, wrapper=wrapper)
 
     async def _record(self, title: str, balancer: Balancer, measurement: Awaitable[float]) -> None:

@@ -17,7 +17,7 @@ from loadtest.chat import Chat
 from loadtest.engines import modelled_engines
 from loadtest.overhead.backend import canned_backends
 from loadtest.overhead.cases import request_cost
-from loadtest.processes import LOOPBACK, free_ports, spawn, use_all_descriptors
+from loadtest.processes import LOOPBACK, free_ports, reserve_core, spawn, use_all_descriptors
 from loadtest.replicas import REPLICAS, SETUPS
 
 BACKENDS = 8
@@ -40,9 +40,13 @@ async def redis_server(program: str) -> AsyncIterator[dict[str, Any]]:
 
 
 async def _start_group(
-    stack: AsyncExitStack, count: int, backends: Sequence[str], settings: dict[str, Any]
+    stack: AsyncExitStack,
+    count: int,
+    backends: Sequence[str],
+    settings: dict[str, Any],
+    wrapper: Sequence[str] = (),
 ) -> list[Balancer]:
-    start = partial(balancers.start, "gpulb", backends, settings=settings)
+    start = partial(balancers.start, "gpulb", backends, settings=settings, wrapper=wrapper)
     return [await stack.enter_async_context(start()) for _ in range(count)]
 
 
@@ -69,10 +73,13 @@ async def compare_latency(server: str, path: Path, requests: int, rate: float) -
 
 
 async def compare_cost(server: str, repeats: int, seconds: float) -> None:
+    pinned = reserve_core()  # Or where the kernel puts each process decides the result.
     async with AsyncExitStack() as stack:
         sharing = await stack.enter_async_context(redis_server(server))
         backends = await stack.enter_async_context(canned_backends(BACKENDS))
-        groups = [await _start_group(stack, REPLICAS, backends.urls, it) for it in ({}, sharing)]
+        groups = [
+            await _start_group(stack, REPLICAS, backends.urls, it, pinned) for it in ({}, sharing)
+        ]
         rows = []
         for title, size in SIZES.items():
             command.progress(title)
