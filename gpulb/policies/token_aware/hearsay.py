@@ -6,20 +6,18 @@ from itertools import repeat
 from gpulb.policies.token_aware.cache import Cache
 from gpulb.policies.token_aware.prefixes import PrefixIndex
 
-BLOCKS_PER_LANDMARK = 5  # In a long prompt. So this reaches as far back as the index does.
+BLOCKS_PER_LANDMARK = 8  # In a long prompt. So this reaches as far back as the index does.
 _TELLING_SHARE = 0.1  # That a smaller part of a prompt is still in use is not worth telling.
 
 
 def landmarks_of(hashes: Sequence[int], known: int, known_share: float) -> list[int]:
     """The few blocks that stand for a prompt, of which its backend had the first `known`.
 
-    Later prompts mostly part from it at its end, or where it parted from earlier ones. So they
-    are the last block, those 1, 2, 4 and so on before it, and the last known one.
+    Later prompts mostly part from it at or near its end, or where it parted from earlier ones.
     """
-    landmarks, back = [], 0
-    while back < len(hashes) - known:
-        landmarks.append(hashes[~back])
-        back = 2 * back or 1
+    count = len(hashes)
+    steps_back = {0, 1, count // 10, count // 2}
+    landmarks = [hashes[~back] for back in sorted(steps_back) if back < count - known]
     if known_share >= _TELLING_SHARE:
         landmarks.append(hashes[known - 1])
     return landmarks

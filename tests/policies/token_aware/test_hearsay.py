@@ -32,13 +32,19 @@ def test_a_next_turn_finds_all_of_the_last_one():
     assert len(set(homes)) > 1
 
 
-@pytest.mark.parametrize("unshared", [1, 2, 3, 5, 11, 16])
-def test_a_prompt_that_parts_earlier_misses_less_than_it_does_not_share(unshared):
+@pytest.mark.parametrize(("unshared", "found"), [(1, 39), (2, 36), (4, 36), (5, 20), (20, 20)])
+def test_a_prompt_that_parts_earlier_finds_most_of_what_it_shares(unshared, found):
     here, there = Rig(4), Rig(4)
     home = served_elsewhere(here, there, chat(*DOCUMENT))
-    cached, backend = cached_and_backend(here, chat(*DOCUMENT[:-unshared], ("question", 9)))
-    assert backend is home
-    assert 500 * (40 - 2 * unshared) < cached <= 500 * (40 - unshared)
+    question = chat(*DOCUMENT[:-unshared], ("question", 9))
+    assert cached_and_backend(here, question) == (500 * found, home)
+
+
+def test_a_prefix_that_was_used_twice_is_found_exactly():
+    here, there = Rig(1), Rig(1)
+    for name in "ab":
+        served_elsewhere(here, there, chat(*DOCUMENT[:13], *[(name, 500)] * 27))
+    assert cached_and_backend(here, chat(*DOCUMENT[:13], ("c", 500)))[0] == 500 * 13
 
 
 def test_a_cache_key_is_followed():
