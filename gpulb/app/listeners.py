@@ -79,7 +79,7 @@ class Listeners:
         certificates: Mapping[str, ssl.SSLContext | None],
         handshake_timeout: float,
     ) -> None:
-        previous, self.open = self.open, prepared
+        previous, self.open = self.open, dict(prepared)  # `close` takes from it.
         self.discard(previous)
         for name, listener in prepared.items():
             tls, replaced = certificates[name], listener.server

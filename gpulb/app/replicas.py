@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import secrets
 import socket
 from collections.abc import Callable, Iterable, Sequence
 from time import monotonic
@@ -44,6 +45,7 @@ class Replicas(Feature):
         self._link: Link | None = None
         self._job_routes: ReplicaJobs | None = None
         self._roll = Roll()
+        self._id = secrets.token_hex(8)  # It outlasts a link, as this process's totals do.
         self._host = socket.gethostname()
         self._digest: object = None  # Until it is sent.
         self._inherited_drains: list[DrainState] = []
@@ -58,7 +60,7 @@ class Replicas(Feature):
     @property
     def own_id(self) -> str | None:
         """What the others' updates call this process, while it is in touch with them."""
-        return self._link.sharing.name if self._link and self._link.is_connected else None
+        return self._id if self._link and self._link.is_connected else None
 
     @property
     def size(self) -> int:
@@ -151,7 +153,7 @@ class Replicas(Feature):
         from gpulb.fleet.replicas.link import Link
 
         job_routes = ReplicaJobs(self._gateway, self._jobs, lambda: link.jobs_owner)
-        link: Link = Link(config, self._gateway.site, self._agents.nodes, self)
+        link: Link = Link(self._id, config, self._gateway.site, self._agents.nodes, self)
         link.wants_lease, job_routes.is_retired = not self._is_retired, self._is_retired
         link.sharing.drains.inherit(self._inherited_drains, monotonic())
         self._link, self._job_routes, self._inherited_drains = link, job_routes, []

@@ -3,6 +3,7 @@
 # ruff: noqa: F401, F811 (fixtures are imported)
 import asyncio
 import contextlib
+import json
 import re
 import signal
 import socket
@@ -60,6 +61,10 @@ def chat(session, replica, tokens=5):
 
 def states(*wanted):
     return lambda it: sorted(each["state"] for each in it["replicas"]["members"]) == sorted(wanted)
+
+
+def total_requests(status):
+    return status["tenants"][0]["total"]["requests"]
 
 
 @contextlib.asynccontextmanager
@@ -134,6 +139,33 @@ async def test_a_drain_waits_for_the_requests_of_a_replica_that_is_cut_off(serve
         result = await drain
         assert (result.returncode, engine.in_flight) == (0, 0)
         assert f"replica {cut_off.name} is lost" in result.stderr
+
+
+@pytest.mark.parametrize("leave", [signal.SIGTERM, signal.SIGUSR2])
+async def test_the_requests_of_a_process_on_its_way_out_still_count(serve, session, leave):
+    async with EngineServer() as engine:
+        staying, leaving = await serve(engine), await serve(engine)
+        async with chat(session, leaving, tokens=9000):
+            leaving.signal(leave)
+            successors = ["up"] if leave == signal.SIGUSR2 else []
+            status = await shows(staying, states("up", "stopping", *successors))
+            assert status["backends"][0]["in_flight"] == 1
+        await shows(staying, states("up", *successors))
+        assert "Traceback" not in leaving.log
+
+
+async def test_a_reload_with_a_new_redis_url_counts_nothing_twice(serve, session, valkey):
+    async with EngineServer() as engine:
+        watching, reloaded = await serve(engine), await serve(engine)
+        config = json.loads(reloaded.path.read_text())
+        for count in (1, 2):
+            async with chat(session, reloaded) as reply:
+                await reply.read()
+            status = await shows(watching, lambda it, n=count: total_requests(it) >= n)
+            assert total_requests(status) == count
+            reloaded.write(config | {"replicas": {"redis": f"{valkey.url}?client_name={count}"}})
+            reloaded.signal(signal.SIGHUP)
+            await asyncio.to_thread(reloaded.wait_for_log, "in touch with other", count + 1)
 
 
 async def test_no_machine_is_removed_just_after_a_loss(

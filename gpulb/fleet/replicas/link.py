@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import logging
-import secrets
 import time
 from collections.abc import Sequence
 from time import monotonic
@@ -35,8 +34,9 @@ class Rider(Protocol):
 
 
 class Link:
-    def __init__(self, config: ReplicasConfig, site: Site, nodes: Nodes, rider: Rider) -> None:
-        name = secrets.token_hex(8)
+    def __init__(
+        self, name: str, config: ReplicasConfig, site: Site, nodes: Nodes, rider: Rider
+    ) -> None:
         self.config = config
         self.sharing = Sharing(name, site.scheduler, nodes, epoch=time.time() - monotonic())
         self.lease = Lease()
