@@ -16,6 +16,7 @@ from gpulb.core.refusal import NO_CAPACITY, UNAVAILABLE, UNKNOWN_MODEL, Refusal
 from gpulb.core.retry import RetryBudget
 from gpulb.core.roster import Roster
 from gpulb.core.route import Choice, Offer, Router
+from gpulb.core.sharing_policy import SharingPolicy
 from gpulb.core.tenants import Accounts
 from gpulb.core.ticket import Attempt, Outcome, Ticket
 
@@ -231,6 +232,8 @@ class Scheduler:
                 self._assign(ticket, backend, policy, now, len(candidates))
                 return True
             self._wake_by(max(policy.ask_again_at(now), now + _SHORTEST_SLEEP))
+            if isinstance(policy, SharingPolicy) and policy.awaits_turn(request, candidates, now):
+                break  # Or a pool under another policy would get every request.
         return False
 
     def _assign(

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from gpulb.core.backend import Backend
 from gpulb.core.policy import Policy
+from gpulb.core.request import Request
 from gpulb.core.ticket import Attempt
 
 # Plain tuples, since every replica reads one for each prompt of every other.
@@ -23,6 +24,10 @@ class SharingPolicy(Policy):
     # When this replica's next turn comes at the latest. In its turn it knows what the others
     # have placed, and they place nothing that was worth waiting for.
     turn_at = -math.inf
+
+    def awaits_turn(self, request: Request, candidates: Sequence[Backend], now: float) -> bool:
+        """Whether `choose` gives None until `turn_at`, however free the candidates are."""
+        raise NotImplementedError
 
     def sent(self, attempt: Attempt) -> Sent:
         """Of an attempt with a prompt, just after `started`."""

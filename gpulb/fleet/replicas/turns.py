@@ -29,7 +29,7 @@ class Turns:
         if waiting:
             self._announce(now)
             scheduler.tick(now)
-        # Jobs give way to any live request that waits, so their owner's wait for no turn.
+        # Jobs give way to any live request that waits, so their owner takes no turns.
         self._announce(-math.inf if scheduler.background.tickets else next_at + GRACE)
         return len(scheduler.line) < waiting
 

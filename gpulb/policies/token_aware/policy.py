@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 from weakref import WeakValueDictionary
 
-from gpulb.core.backend import Backend
+from gpulb.core.backend import Backend, State
 from gpulb.core.request import Request
 from gpulb.core.sharing_policy import NO_WORK, Sent, SharingPolicy, Work
 from gpulb.core.ticket import Attempt, Outcome
@@ -50,7 +50,7 @@ class TokenAware(SharingPolicy):
         self._doubted_up_to = -math.inf
 
     def choose(self, request: Request, candidates: Sequence[Backend], now: float) -> Backend | None:
-        if now < self.turn_at and self._awaits_turn(request, candidates, now):
+        if self.awaits_turn(request, candidates, now):
             self._ask_again_at = self.turn_at
             return None
         if self._holds and self._is_still_held(request, candidates, now):
@@ -144,6 +144,12 @@ class TokenAware(SharingPolicy):
             weight = backend.config.weight or 1
             self._ledger(backend).speeds.assume(Rates(weight / prefill, weight / decode))
 
+    def awaits_turn(self, request: Request, candidates: Sequence[Backend], now: float) -> bool:
+        if now >= self.turn_at or len(candidates) < 2 or not candidates[0].rivals:
+            return False
+        may_wait = request.generates and not request.background and now < request.hold_until
+        return may_wait and self._ledger(candidates[0]).peers.contention.is_high(now)
+
     def sent(self, attempt: Attempt) -> Sent:
         request, (flight, visit) = attempt.request, self._running[attempt]
         known = (visit.blocks, visit.share) if visit else (0, 0.0)
@@ -152,7 +158,8 @@ class TokenAware(SharingPolicy):
         return int(prompt.work), int(flight.written), prompt.is_told, landmarks, request.cache_key
 
     def sent_elsewhere(self, backend: Backend, prompts: Sequence[Sent], now: float) -> None:
-        ledger = self._ledger(backend)
+        if (ledger := self._ledger_for_news(backend)) is None:
+            return
         ledger.elsewhere.sent(prompts, ledger.token_seconds, now)
         for _, written, _, landmarks, cache_key in prompts:
             self._affinity.hear(landmarks, cache_key, ledger.cache)
@@ -164,13 +171,13 @@ class TokenAware(SharingPolicy):
         return (max(0, int(ledger.context)), ledger.prefill.told) if ledger else NO_WORK
 
     def work_elsewhere(self, backend: Backend, work: Work, now: float) -> None:
-        ledger = self._ledger(backend)
-        ledger.elsewhere.reported(work, ledger.token_seconds, now)
+        if ledger := self._ledger_for_news(backend):
+            ledger.elsewhere.reported(work, ledger.token_seconds, now)
 
-    def _awaits_turn(self, request: Request, candidates: Sequence[Backend], now: float) -> bool:
-        may_wait = request.generates and not request.background and now < request.hold_until
-        has_choice = may_wait and len(candidates) > 1
-        return has_choice and self._ledger(candidates[0]).peers.contention.is_high(now)
+    def _ledger_for_news(self, backend: Backend) -> Ledger | None:
+        """A ledger joins its peers for good, and their model is not known until it is ready."""
+        ledger = self._ledgers.get(backend)
+        return self._ledger(backend) if not ledger and backend.state is State.READY else ledger
 
     def _ledger(self, backend: Backend) -> Ledger:
         ledger = self._ledgers.get(backend)

@@ -28,8 +28,9 @@ class Replica:
     def __init__(self, group, settings):
         config = Config.model_validate({"backends": URLS} | settings)
         number, self.group = len(group.members), group
-        policy = create_policy(config.policy, random.Random(number))
-        self.scheduler = Scheduler(config, {config.policy: policy}, group.now)
+        names = (config.policy, "round_robin")
+        self.policies = {name: create_policy(name, random.Random(number)) for name in names}
+        self.scheduler = Scheduler(config, self.policies, group.now)
         self.fleet, self.at = self.scheduler.fleet, self.scheduler.backends.at
         self.nodes = Nodes(self.scheduler, lambda url: url)
         self.sharing = Sharing(str(number), self.scheduler, self.nodes)

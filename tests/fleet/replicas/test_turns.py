@@ -3,6 +3,7 @@
 import pytest
 
 from gpulb.core.ticket import Outcome
+from gpulb.fleet.replicas.affinity import PLACING_FOR
 from gpulb.fleet.replicas.turns import GRACE, Turns
 from gpulb.fleet.replicas.update import FRESH_FOR, INTERVAL
 from tests.fleet.replicas.group import URLS
@@ -52,6 +53,28 @@ def test_turns_end_when_the_volleys_do(group):
     for _ in range(4):
         volleys(group, [first])
     assert first.submit(**LONG).attempt
+
+
+@pytest.mark.parametrize("are_alive", [True, False])
+def test_turns_end_when_no_other_replica_is_placing(group, are_alive):
+    first, *others = replicas = group.start(4)
+    volleys(group, replicas)
+    for other in others:
+        other.is_connected = are_alive
+    group.run(PLACING_FOR)
+    assert first.submit(**LONG).attempt
+
+
+def test_a_request_that_waits_for_its_turn_is_not_left_to_another_policy(group):
+    backends = [*URLS[:3], {"url": URLS[3], "pool": "other"}]
+    first, *_ = replicas = group.start(
+        4, backends=backends, pools={"other": {"policy": "round_robin"}}
+    )
+    volleys(group, replicas)
+    tickets = [first.submit(**LONG | {"prompt_bytes": 400}) for _ in range(40)]
+    assert not all(ticket.attempt for ticket in tickets)
+    group.run(1)
+    assert first.at(URLS[3]).in_flight == pytest.approx(10, abs=2)
 
 
 def test_a_turn_comes_by_the_clock_when_redis_hangs(group):
