@@ -1,5 +1,6 @@
 """Adds up the other replicas' requests on each backend, and in each queue."""
 
+import math
 from collections import Counter
 from collections.abc import Collection
 from itertools import chain
@@ -17,12 +18,13 @@ class SharedLoad:
         self._scheduler = scheduler
         self._told: dict[str, Load] = {}
         self._added_up: dict[str, Load] = {}
+        self._waiting_since: dict[str, float] = {}
 
     def in_flight_at(self, url: str) -> int:
         """The others' requests."""
         return self.tally.totals.get(url, NO_LOAD)[0]
 
-    def tell(self, update: Update) -> None:
+    def tell(self, update: Update, now: float) -> None:
         told, self._told = self._told, self._own_loads()
         update.in_flight = sum(load[0] for load in self._told.values())
         if update.is_whole:
@@ -33,9 +35,12 @@ class SharedLoad:
         line = self._scheduler.line
         update.queued = dict(line.by_pool())
         for lane, entries in line.lanes.items():
+            waited = now - entries[0][2].request.arrived_at
             for backend in lane.route.match.backends if lane.route.match else ():
                 if backend.full:
-                    update.wanted[backend.url] = update.wanted.get(backend.url, 0) + len(entries)
+                    count, longest = update.wanted.get(backend.url, (0, 0.0))
+                    update.wanted[backend.url] = count + len(entries), max(longest, waited)
+        self._waiting_since = {url: now - waited for url, (_, waited) in update.wanted.items()}
 
     def add_up(self, others: Collection[Update], now: float) -> None:
         """`others` are the latest updates of all the replicas that are still heard."""
@@ -44,7 +49,7 @@ class SharedLoad:
         queued = (Counter(other.queued) for other in others if other.queued)
         scheduler.queued_at_replicas = sum(queued, Counter[str]())
         scheduler.background.at_replicas = {url: it[1] for url, it in totals.items() if it[1]}
-        owed, rivals = self._owed(others), sum(other.is_placing for other in others)
+        owed, rivals = self._owed(others, now), sum(other.is_placing for other in others)
         for backend in scheduler.backends:
             count, _, context, awaited = totals.get(backend.url, NO_LOAD)
             if isinstance(policy := scheduler.router.policy_of(backend), SharingPolicy):
@@ -68,17 +73,19 @@ class SharedLoad:
                 loads[backend.url] = backend.in_flight, jobs.get(backend.url, 0), *work
         return loads
 
-    def _owed(self, others: Collection[Update]) -> dict[Backend, int]:
+    def _owed(self, others: Collection[Update], now: float) -> dict[Backend, int]:
         """Places left free for replicas that wait with less than their share of a backend.
 
-        Whoever frees a place knows of it first, and could otherwise keep it for ever.
+        Whoever frees a place knows of it first, and could otherwise keep it for ever. With
+        fewer places than replicas, one is owed to each that has waited longer than this one.
         """
         owed: dict[Backend, int] = {}
         for other in others:
-            for url, wanted in other.wanted.items():
+            for url, (wanted, waited) in other.wanted.items():
                 backend = self._scheduler.backends.at(url)
                 if backend and backend.config.max_concurrency and not backend.drains:
-                    share = backend.config.max_concurrency // (len(others) + 1)
+                    is_ahead = now - waited < self._waiting_since.get(url, math.inf)
+                    share = backend.config.max_concurrency // (len(others) + 1) or int(is_ahead)
                     short = share - self.tally.of(other.replica).get(url, NO_LOAD)[0]
                     owed[backend] = owed.get(backend, 0) + max(0, min(short, wanted))
         return owed

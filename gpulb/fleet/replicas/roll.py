@@ -47,8 +47,8 @@ class _Entry:
     about: About
     latest: Update
     heard_at: float
-    first_turn: int  # Turns number the updates in the order in which Redis took them.
-    last_turn: int
+    first_serial: int  # Updates are numbered in the order in which Redis took them.
+    last_serial: int
     lost_at: float | None = None
 
 
@@ -58,7 +58,7 @@ class Roll:
     def __init__(self) -> None:
         self._entries: dict[str, _Entry] = {}
         self._own: _Entry | None = None
-        self._turn = 0
+        self._serial = 0
         self._tell_at = self._listened_at = -math.inf
         self._listening_since = self._joined_at = math.inf
 
@@ -70,8 +70,11 @@ class Roll:
         return [_describe(entry, now) for entry in self._entries.values()]
 
     def is_all_accounted_for(self, now: float) -> bool:
-        """Whether every replica is heard, but for those that were lost over UNSAFE_FOR ago."""
-        return all(
+        """Whether every replica is heard, but for those that were lost over UNSAFE_FOR ago.
+
+        A roll that was begun just after an outage may be empty because nobody else is back yet.
+        """
+        return now - self._joined_at > LIFETIME and all(
             now - it.heard_at <= LIFETIME if it.lost_at is None else now - it.lost_at > UNSAFE_FOR
             for it in self._entries.values()
         )
@@ -97,15 +100,15 @@ class Roll:
             self._note(update, now)
             if now - self._joined_at < LIFETIME:
                 self._learn_of_losses(update, now)
-        if self._own and not self._own.first_turn:  # What the first exchange brings is history.
-            self._own.first_turn = self._turn + 1
+        if self._own and not self._own.first_serial:  # What the first exchange brings is history.
+            self._own.first_serial = self._serial + 1
         if now - self._listening_since > LIFETIME:
             for replica, entry in list(self._entries.items()):
                 if now - entry.heard_at > LIFETIME:
                     self._miss(replica, entry, now)
 
     def _note(self, update: Update, now: float) -> None:
-        self._turn += 1
+        self._serial += 1
         if update.is_last:
             if entry := self._entries.pop(update.replica, None):
                 log.info("replica %s has stopped", entry.about.name)
@@ -113,11 +116,12 @@ class Roll:
             if entry.lost_at is not None:
                 log.info("replica %s is heard again", entry.about.name)
             entry.about, entry.latest = update.about or entry.about, update
-            entry.heard_at, entry.last_turn, entry.lost_at = now, self._turn, None
+            entry.heard_at, entry.last_serial, entry.lost_at = now, self._serial, None
         elif update.about:
             if now - self._joined_at > LIFETIME:  # Before that, it is we who are new.
                 log.info("replica %s has joined", update.about.name)
-            self._add(update.replica, _Entry(update.about, update, now, self._turn, self._turn))
+            entry = _Entry(update.about, update, now, self._serial, self._serial)
+            self._add(update.replica, entry)
 
     def _learn_of_losses(self, update: Update, now: float) -> None:
         """Those from before this replica joined."""
@@ -148,7 +152,7 @@ class Roll:
         One that ran beside it proves nothing: that is an upgrade, or two hosts with one name.
         """
         return any(
-            it and it.about.name == silent.about.name and it.first_turn > silent.last_turn
+            it and it.about.name == silent.about.name and it.first_serial > silent.last_serial
             for it in (self._own, *self._entries.values())
         )
 

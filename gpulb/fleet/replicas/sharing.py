@@ -20,7 +20,7 @@ class Sharing:
     def __init__(
         self, name: str, scheduler: Scheduler, nodes: Nodes | None = None, epoch: float = 0.0
     ) -> None:
-        """`name` must be new with every start. `epoch` is the Unix time at which `now` was zero."""
+        """`name` must be new in every process. `epoch` is the Unix time at which `now` was zero."""
         self.name = name
         self.others: dict[str, Update] = {}  # Each one's latest.
         self.load = SharedLoad(scheduler)
@@ -37,7 +37,7 @@ class Sharing:
         update = Update(self.name, is_whole=now >= self._whole_at)
         if update.is_whole:
             self._whole_at = now + WHOLE_INTERVAL
-        self.load.tell(update)
+        self.load.tell(update, now)
         self._affinity.tell(update, now)
         self._tenants.tell(update, now)
         self.drains.tell(update, now)
@@ -46,7 +46,7 @@ class Sharing:
         return update
 
     def was_not_sent(self) -> None:
-        """The last update may have been lost, so the next repeats everything."""
+        """The last update may have been lost, so the next repeats every count."""
         self._whole_at = -math.inf
 
     def hear(self, updates: Sequence[Update], now: float) -> None:

@@ -24,6 +24,9 @@ class SharedTenants:
 
     def hear(self, update: Update, now: float) -> None:
         heard = self._heard.setdefault(update.replica, {})
+        dropped = heard.keys() - update.tenants.keys() if update.is_whole else ()
+        for name in dropped:
+            del heard[name]
         for name, use in update.tenants.items():
             if (account := self._accounts.get(name)) is None:
                 continue
@@ -34,7 +37,7 @@ class SharedTenants:
             else:  # Nothing says when its totals were run up, so take the emptier allowance.
                 ours = account.spent(now)
                 account.spend(max(requests_spent - ours[0], 0), max(tokens_spent - ours[1], 0), now)
-        if update.tenants:
+        if update.tenants or dropped:
             self._count_open()
 
     def forget(self, replica: str) -> None:

@@ -27,6 +27,8 @@ Count = Annotated[int, Field(ge=0, le=10**15)]
 # One replica's requests on a backend, the jobs among them, and then its policy's `Work`.
 Load = tuple[Count, Count, Count, Count]
 NO_LOAD: Load = (0, 0, 0, 0)
+# How many queued requests could use a backend, and how long the next of them has waited.
+Want = tuple[Count, FiniteFloat]
 _Sent = tuple[Annotated[Count, Field(gt=0)], Count, bool, list[int], int | None]  # The policy's.
 Name = Annotated[str, Field(max_length=300)]
 
@@ -74,7 +76,7 @@ class Update:
     is_whole: bool = False  # If not, `load`, `tenants` and `drains` hold only what has changed.
     in_flight: Count = 0
     load: dict[str, Load] = field(default_factory=dict)  # By backend URL.
-    wanted: dict[str, Count] = field(default_factory=dict)  # Queued requests, by full backend.
+    wanted: dict[str, Want] = field(default_factory=dict)  # By the URL of a full backend.
     queued: dict[str, NonNegativeInt] = field(default_factory=dict)  # By pool.
     is_placing: bool = False  # It has given a backend a request lately.
     is_last: bool = False

@@ -77,6 +77,14 @@ def test_our_own_outage_loses_nobody(group, caplog):
     assert group.seen_by(a) == [("b", "up", 3)] and "lost" not in caplog.text
 
 
+def test_one_that_started_during_an_outage_listens_before_it_trusts_an_empty_roll(group):
+    [a] = group.start("a")
+    group.run(PACE, a)
+    assert not a.roll.is_all_accounted_for(group.now)
+    group.run(NOTICED, a)
+    assert a.roll.is_all_accounted_for(group.now)
+
+
 @pytest.mark.parametrize("dead_for", [PACE, 30])
 def test_a_restart_under_the_same_name_clears_a_loss(group, dead_for):
     a, b = group.start(*"ab")

@@ -2,6 +2,8 @@
 
 import pytest
 
+from gpulb.core.config import Config
+from gpulb.core.engine import EngineInfo, Model
 from gpulb.core.telemetry import EngineLoad
 from gpulb.fleet.replicas.lease import TRUSTED_FOR, Lease
 from gpulb.fleet.replicas.update import INTERVAL, LIFETIME, WHOLE_INTERVAL, decode
@@ -84,6 +86,25 @@ def test_max_concurrency_holds_across_replicas_and_none_starves(group):
     assert [it.at(URLS[0]).in_flight for it in (greedy, late)] == [3, 1]
 
 
+@pytest.mark.parametrize(("limit", "count"), [(1, 2), (1, 4), (2, 3), (3, 4)])
+def test_with_fewer_places_than_replicas_the_longest_wait_goes_first(group, limit, count):
+    replicas = group.start(count, backends=[{"url": URLS[0], "max_concurrency": limit}])
+    tickets = []
+    for replica in replicas * 12:
+        tickets.append((replica, replica.submit()))
+        group.run(3 * INTERVAL)
+    served = dict.fromkeys(replicas, 0)
+    for _ in range(8 * count):
+        running = [it for it in tickets if it[1].attempt]
+        assert len(running) == limit
+        replica, ticket = running[0]
+        tickets.remove(running[0])
+        replica.finish(ticket)
+        served[replica] += 1
+        group.run(4 * INTERVAL)
+    assert list(served.values()) == pytest.approx([8] * count, abs=1)
+
+
 def test_no_place_is_kept_for_a_replica_that_waits_for_another_model(group):
     backends = [{"url": URLS[n], "max_concurrency": 2, "models": [f"m{n}"]} for n in range(2)]
     waiting, other = group.start(2, backends=backends)
@@ -118,6 +139,22 @@ def test_a_conversation_finds_its_cache_through_any_replica(group):
             replica.finish(ticket)
             group.run(0.5)
     assert len(set(homes.values())) > 1
+
+
+def test_a_backend_that_starts_late_learns_from_those_with_its_model(group):
+    first, second = group.start(2, backends=URLS[:1])
+    for replica in (first, second):
+        replica.scheduler.configure(Config(backends=URLS[:3]), replica.policies, group.now)
+    second.fleet.probe_passed(second.at(URLS[2]), group.now)
+    for _ in range(4):
+        second.submit(prompt_bytes=8000)
+    group.run()
+    for url, model in zip(URLS[1:3], ("small", "big"), strict=True):
+        first.fleet.described(first.at(url), EngineInfo(models=(Model(model),)), group.now)
+        first.fleet.probe_passed(first.at(url), group.now)
+    group.run()
+    ledgers = first.policies["token_aware"]._ledgers
+    assert len({ledgers[first.at(url)].peers for url in URLS[:3]}) == 3
 
 
 def test_a_stored_response_is_found_through_any_replica_and_told_once(group):
@@ -204,6 +241,16 @@ def test_a_tenants_open_requests_count_everywhere(group):
     assert second.submit(tenant="t").owner.refusal.status == 429
     first.finish(held[0])
     group.run()
+    assert second.submit(tenant="t").attempt
+
+
+def test_a_tenant_that_one_replica_drops_keeps_no_open_requests_on_the_others(group):
+    first, second = group.start(2, **tenant(max_concurrency=1))
+    held = first.submit(tenant="t")
+    group.run()
+    first.scheduler.configure(Config(backends=URLS), first.policies, group.now)
+    first.finish(held)
+    group.run(WHOLE_INTERVAL + INTERVAL)
     assert second.submit(tenant="t").attempt
 
 
