@@ -14,7 +14,7 @@ from gpulb.policies.registry import create_policy
 from loadtest import command
 from loadtest.decision import IdleOwner, sample_request
 
-GROUPS = ((20, 3), (200, 19), (1000, 19))  # GPUs and replicas.
+GROUPS = ((20, 3), (200, 17), (1000, 17))  # GPUs and replicas.
 REQUESTS_PER_GPU = 4  # A second.
 REPLY_SECONDS = 4.0
 MEASURED_SECONDS = 2.0
