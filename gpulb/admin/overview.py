@@ -117,23 +117,21 @@ class Overview:
         return added_up(each[name] for each in totals if name in each)
 
     def longest_wait_elsewhere(self, pool: str) -> float:
-        pools = (other.traffic.pools for other in self._others())
+        pools = (other.traffic.pools for other in self._current().values())
         return max((each[pool].longest_wait for each in pools if pool in each), default=0)
 
     def scaling(self, pool: str) -> Scaling | None:
         """If another replica drives it."""
-        return next((it.scaling[pool] for it in self._others() if pool in it.scaling), None)
+        others = self._current().values()
+        return next((it.scaling[pool] for it in others if pool in it.scaling), None)
 
     def down_elsewhere(self) -> Iterator[tuple[str, str, str]]:
         """A backend that was not down here at the time, a replica for which it was, and why."""
         own = self._replicas[_SELF].latest
-        for other in self._others():
+        for other in self._current().values():
             for backend, reason in other.down.items():
                 if backend not in own.down:
                     yield backend, other.name, reason
-
-    def _others(self) -> list[Digest]:
-        return list(self._current().values())
 
     def _current(self) -> dict[str, Digest]:
         return {

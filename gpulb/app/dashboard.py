@@ -152,10 +152,12 @@ class Dashboard(Feature):
         overview.sum_up(measured_at)
 
     def _scaling(self) -> dict[str, Scaling]:
+        if not self._replicas.is_actor():
+            return {}
         return {
             pool: Scaling(size.desired, size.current, size.error and as_text(size.error))
             for pool, size in self._sizes().items()
-            if size.limits and self._replicas.is_actor()
+            if size.limits
         }
 
     def _describe_pool(self, pool: Json, wait: float) -> None:

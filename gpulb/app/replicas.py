@@ -124,12 +124,12 @@ class Replicas(Feature):
         return [ReplicasCollector(self._figures)]
 
     def extend_status(self, status: Json) -> None:
-        link = self._link
+        link, figures = self._link, self._figures()
         status["replicas"] = None
-        if link or self.scheduler.config.replicas:  # With no link, it must not seem to be alone.
+        if figures:
             status["replicas"] = {
-                "connected": link is not None and link.is_connected,
-                "count": len(link.sharing.others) + 1 if link else 1,
+                "connected": figures.connected,
+                "count": figures.replicas,
                 "error": link and link.error,
                 "members": self._members(),
             }
@@ -183,7 +183,7 @@ class Replicas(Feature):
         return [member._asdict() | {"self": member is own} for member in members]
 
     def _figures(self) -> ReplicaFigures | None:
-        if (link := self._link) is None:
+        if (link := self._link) is None:  # Even so, it must not pass for a lone process.
             return ReplicaFigures(False, 1, False) if self.scheduler.config.replicas else None
         return ReplicaFigures(link.is_connected, len(link.sharing.others) + 1, self.is_actor())
 

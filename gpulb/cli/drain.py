@@ -74,10 +74,11 @@ def _wait_until_empty(admin: AdminClient, name: str) -> Any:
 
 def _cannot_count(status: Any) -> bool:
     """An old process, like a replica that cannot be heard, may have requests on the backend."""
+    if status.get("upgrading"):
+        return True
     if not (replicas := status.get("replicas")):
-        return bool(status.get("upgrading"))
-    is_unknown = any(member["state"] == "unknown" for member in replicas["members"])
-    return is_unknown or not replicas["connected"] or bool(status.get("upgrading"))
+        return False
+    return not replicas["connected"] or any(it["state"] == "unknown" for it in replicas["members"])
 
 
 def _still_lost(before: set[str], replicas: Any) -> set[str]:

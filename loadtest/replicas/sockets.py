@@ -61,9 +61,10 @@ async def compare_latency(server: str, path: Path, requests: int, rate: float) -
     async with AsyncExitStack() as stack:
         sharing = await stack.enter_async_context(redis_server(server))
         targets, everyone = [], []
-        for name, setup in zip(SETUPS, [(1, {}), (REPLICAS, sharing), (REPLICAS, {})], strict=True):
+        setups = [(1, {}), (REPLICAS, sharing), (REPLICAS, {})]
+        for name, (count, settings) in zip(SETUPS, setups, strict=True):
             engines = await stack.enter_async_context(modelled_engines(replay.FLEETS["mixed"]))
-            everyone += (group := await _start_group(stack, setup[0], engines, setup[1]))
+            everyone += (group := await _start_group(stack, count, engines, settings))
             chats = [await stack.enter_async_context(Chat(it.url)) for it in group]
             targets.append(replay.Target(name, chats, MODEL))
         worst_lag = await replay.replay(trace, rate, targets)
