@@ -17,17 +17,18 @@ def test_figures_are_of_each_pool_and_of_the_last_minute():
         rig.serve("a", Usage(900, 100, 450), wait=number / 100)
     rig.serve("b", Usage(10, 10))
     rig.step(STEPS_A_MINUTE)
-    assert rig.history.of_pool("default") == pytest.approx(
+    figures = dict(rig.history.of_pool("default"))
+    percentiles = [figures.pop(f"first_token_p{share}_seconds") for share in (50, 95)]
+    assert percentiles == pytest.approx([0.11, 0.2], rel=0.01)  # They come from a histogram.
+    assert figures == pytest.approx(
         {
             "requests_per_second": 20 / 60,
             "prompt_tokens_per_second": 300,
             "output_tokens_per_second": 2000 / 60,
-            "first_token_p50_seconds": 0.11,
-            "first_token_p95_seconds": 0.2,
             "cache_hit_ratio": 0.5,
             "cost_per_million_tokens": 3,  # 0.06 for the minute, and 20,000 tokens.
         },
-        rel=0.01,
+        abs=1e-4,
     )
     rig.step()
     assert set(rig.history.of_pool("default").values()) == {0, None}

@@ -8,9 +8,9 @@ from gpulb.admin.history import STEP
 from gpulb.admin.meter import MOST_SAMPLED
 from gpulb.core.health import ProbeFailure
 from gpulb.core.request import Request, Usage
-from gpulb.core.ticket import Outcome, Ticket
+from gpulb.core.ticket import Outcome
 from tests.admin.rig import Rig
-from tests.fleet.replicas.group import Client
+from tests.support.bench import Caller
 
 BACKENDS = [{"name": name, "cost_per_hour": 1.8} for name in "ab"]
 
@@ -122,7 +122,7 @@ def test_queues_scaling_and_what_is_down_for_one_are_known_while_it_lasts():
     fleet.probe_failed(a, ProbeFailure.UNHEALTHY, "cannot connect", 0)
     y.list_backends(BACKENDS[0], BACKENDS[1] | {"max_concurrency": 1})
     for _ in range(3):
-        y.scheduler.submit(Ticket(Request(arrived_at=0.5), Client()), 0.5)
+        y.scheduler.submit(Caller(Request(arrived_at=0.5)).ticket, 0.5)
     step(x, y)
     assert x.history.points["default"][-1]["queued"] == 2
     assert x.overview.longest_wait_elsewhere("default") == STEP - 0.5

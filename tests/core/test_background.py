@@ -11,22 +11,13 @@ from gpulb.core.engine import EngineInfo
 from gpulb.core.request import Request
 from gpulb.core.scheduler import Scheduler
 from gpulb.core.telemetry import EngineLoad
-from gpulb.core.ticket import Outcome, Ticket
+from gpulb.core.ticket import Outcome
 from gpulb.policies.registry import create_policy
 from gpulb.sim.engine import EngineSpec
 from gpulb.sim.scenario import fleet_of
 from gpulb.sim.workloads import generate
 from loadtest.jobs import simulated
-
-
-class Owner:
-    refusal = None
-
-    def assigned(self, attempt):
-        pass
-
-    def refused(self, refusal):
-        self.refusal = refusal
+from tests.support.bench import Caller
 
 
 class Cluster:
@@ -41,7 +32,7 @@ class Cluster:
             self.scheduler.fleet.probe_passed(backend, 0)
 
     def submit(self, **fields):
-        ticket = Ticket(Request(generates=True, **{"prompt_bytes": 400} | fields), Owner())
+        ticket = Caller(Request(generates=True, **{"prompt_bytes": 400} | fields)).ticket
         self.scheduler.submit(ticket, self.now)
         return ticket
 

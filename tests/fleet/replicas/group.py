@@ -5,23 +5,14 @@ import random
 from gpulb.core.config import Config
 from gpulb.core.request import Request
 from gpulb.core.scheduler import Scheduler
-from gpulb.core.ticket import Outcome, Ticket
+from gpulb.core.ticket import Outcome
 from gpulb.fleet.intake_nodes import Nodes
 from gpulb.fleet.replicas.sharing import Sharing
 from gpulb.fleet.replicas.update import INTERVAL, decode, encode
 from gpulb.policies.registry import create_policy
+from tests.support.bench import Caller
 
 URLS = [f"http://gpu-{number}" for number in range(4)]
-
-
-class Client:
-    refusal = None
-
-    def assigned(self, attempt):
-        pass
-
-    def refused(self, refusal):
-        self.refusal = refusal
 
 
 class Replica:
@@ -39,7 +30,7 @@ class Replica:
             self.fleet.probe_passed(backend, group.now)
 
     def submit(self, **fields):
-        ticket = Ticket(Request(**fields), Client())
+        ticket = Caller(Request(**fields)).ticket
         self.scheduler.submit(ticket, self.group.now)
         return ticket
 
