@@ -203,13 +203,13 @@ class Daemon:
         await self._prober.first_round(FIRST_PROBES_TIMEOUT)
         self._write_pid_file(self._setup)
         await self._listen(self._setup)
-        self._predecessor.release()
-        systemd.notify("READY=1")
         places = ", ".join(f"{name} on {it.url}" for name, it in self.listeners.open.items())
         log.info("gpulb %s (pid %d) serves %s", __version__, os.getpid(), places)
         if not self.scheduler.can_serve:
             log.warning("no backend is ready yet")
         log.info("policy %s, %s", config.policy, counted(len(self.scheduler.backends), "backend"))
+        self._predecessor.release()  # Only now, since what it says next goes into the same log.
+        systemd.notify("READY=1")
 
     async def _reload(self) -> None:
         checks = [feature.check for feature in self._features]

@@ -2,12 +2,14 @@
 
 import asyncio
 import contextlib
+import os
 import resource
 import signal
 
 import aiohttp
 import pytest
 
+from gpulb.app.upgrade import Predecessor
 from tests.support.client import CHAT, until
 from tests.support.engine import DONE
 from tests.support.process import ServeProcess, gpulb
@@ -89,6 +91,16 @@ async def test_sigusr2_refuses_no_connection_and_cuts_no_stream(
     assert [backend["state"] for backend in lb.status()["backends"]] == ["ready", "draining"]
     assert await status_of(http.post(lb.url + CHAT, json={})) == 200
     assert (tmp_path / "gpulb.pid").exists() and "Traceback" not in lb.log
+
+
+async def test_a_new_process_names_itself_before_it_lets_the_old_one_go(
+    start_daemon, engine, caplog, monkeypatch
+):
+    caplog.set_level("INFO")
+    logs_at_release = []
+    monkeypatch.setattr(Predecessor, "release", lambda _: logs_at_release.append(caplog.text))
+    await start_daemon(engine)
+    assert f"(pid {os.getpid()}) serves" in logs_at_release[0]
 
 
 async def test_a_second_upgrade_lasts_until_the_first_process_has_exited(serve, engine, http):
